@@ -1,0 +1,249 @@
+// Separable pooling of (outer, rows, columns, inner) images, and its gradient, for windows that fit in registers.
+//
+// Both passes are a filter across each row and a filter down each column (include/filter.cuh), and BACKWARD picks the
+// adjoint. Pooling makes a small image from a big one. A row is `columns * inner` elements long, and a band is one run
+// of rows in one image. There are two kernels, and pycudaops/layers/pooling/tiling.py chooses between them:
+//
+//   pool_direct  keeps everything in registers. It needs aligned vectors on the big side to be fast.
+//   pool_tiled   passes one filter's result to the other through shared memory. The big side is then read or written
+//                as flat rows, whatever the channel count and alignment.
+//
+// A thread filters CHANNELS adjacent channels across a row. If that is all of them its pixels are adjacent too, and
+// one access can cover several. IN_WIDTH and OUT_WIDTH are the elements in one access to each array. INNER is 0 unless
+// the channel count is compiled in.
+#include "include/divide.cuh"
+#include "include/filter.cuh"
+
+using T = ELEMENT;
+using Sum = SumOf<T>;
+using Y = Axis<BACKWARD, WINDOW_Y, STRIDE_Y, PAD_Y, EDGE_Y, REACH_Y, RUN_Y>;
+using X = Axis<BACKWARD, WINDOW_X, STRIDE_X, PAD_X, EDGE_X, REACH_X, RUN_X>;
+constexpr bool kDense = INNER == CHANNELS;
+constexpr int kRunLength = X::outputs * CHANNELS;
+
+struct Geometry {
+    int in_rows, in_length, out_rows, out_length, inner;
+    Divisor groups;    // of CHANNELS in a pixel
+    Divisor runs;      // across a row, or across a tile
+    Divisor row_runs;  // down an image
+};
+
+// The accesses, of Width elements each, that cover a thread's Pixels in one row. They begin `Behind` pixels before an
+// origin that is aligned.
+template <int Pixels, int Behind, int Width>
+struct Span {
+    static constexpr int skip = (Width - Behind * CHANNELS % Width) % Width;
+    static constexpr int accesses = (skip + Pixels * CHANNELS + Width - 1) / Width;
+
+    static __device__ __forceinline__ int offset(int access, int inner) {
+        return kDense ? access * Width - skip - Behind * CHANNELS : (access - Behind) * inner;
+    }
+};
+
+template <class Element, int Width>
+using Fetched = Values<Bits<Element, Width>, Span<X::inputs, X::behind, Width>::accesses>;
+
+// Gathers the inputs of one run across a row. read(offset) makes one access, relative to the run's origin.
+template <class Element, int Width, class Read>
+__device__ __forceinline__ Fetched<Element, Width> fetch_run(int inner, Read read) {
+    using S = Span<X::inputs, X::behind, Width>;
+    Fetched<Element, Width> fetched;
+#pragma unroll
+    for (int i = 0; i < S::accesses; i++) fetched.at[i] = read(S::offset(i, inner));
+    return fetched;
+}
+
+template <class Element, int Width>
+__device__ __forceinline__ Values<Sum, kRunLength> filter_across(const Fetched<Element, Width>& fetched,
+                                                                 const Weights<X, Sum>& weights, int run) {
+    using S = Span<X::inputs, X::behind, Width>;
+    Sum input[S::accesses * Width];
+#pragma unroll
+    for (int i = 0; i < S::accesses; i++) widen<Element, Width>(fetched.at[i], input + i * Width);
+
+    Values<Sum, kRunLength> result;
+    Filter<X, Sum, CHANNELS> filter{weights, run};
+#pragma unroll
+    for (int m = 0; m < X::inputs; m++)
+        filter.feed(m, input + S::skip + m * CHANNELS, [&](int n, const Sum* sums) {
+#pragma unroll
+            for (int i = 0; i < CHANNELS; i++) result.at[n * CHANNELS + i] = sums[i];
+        });
+    return result;
+}
+
+// Hands the results of one run to write(offset, values), an access at a time.
+template <int Width, class Write>
+__device__ __forceinline__ void scatter_run(const Sum* values, int inner, Write write) {
+    using S = Span<X::outputs, 0, Width>;
+#pragma unroll
+    for (int i = 0; i < S::accesses; i++) write(S::offset(i, inner), values + i * Width);
+}
+
+// One band of an array, seen from element `origin` of its rows. What lies outside the image is zero, and not written.
+template <class Element, int RowsBehind>
+struct Band {
+    Element* first;
+    int start, rows_left, origin, length;
+
+    __device__ __forceinline__ Band(Element* array, Index image, int start, int rows, int origin, int length)
+        : first(array + ((long long)image * rows + start) * length + origin),
+          start(start), rows_left(rows - start), origin(origin), length(length) {}
+
+    __device__ __forceinline__ bool holds(int row, int offset) const {
+        return (row >= RowsBehind || start + row >= 0) & (row < rows_left) & (unsigned(origin + offset) < unsigned(length));
+    }
+    __device__ __forceinline__ Element* address(int row, int offset) const {
+        Element* const line = advance(first, row, length);
+        return INNER ? line + offset : advance(line, 1, offset);
+    }
+
+    __device__ __forceinline__ Bits<T, IN_WIDTH> read(int row, int offset) const {
+        return load_input<IN_WIDTH>(address(row, offset), holds(row, offset));
+    }
+    __device__ __forceinline__ void write(int row, int offset, const Sum* values, const Blend<T>& blend) const {
+        if (holds(row, offset)) blend.write<OUT_WIDTH>(address(row, offset), values);
+    }
+};
+
+// The input and output of one band.
+struct Bands {
+    int run;
+    Band<const T, Y::behind> in;
+    Band<T, 0> out;
+};
+
+__device__ __forceinline__ Bands locate(const T* in, T* out, const Geometry& g, Index band, int in_origin,
+                                        int out_origin) {
+    const int run = peel(band, g.row_runs);
+    return {run,
+            {in, band, run * Y::input_step - Y::behind, g.in_rows, in_origin, g.in_length},
+            {out, band, run * Y::outputs, g.out_rows, out_origin, g.out_length}};
+}
+
+#if !TILED
+
+// A thread owns one run of columns in one band. It filters each row across, and feeds that to the filter down.
+// Neighbours share the overlap of their windows through the caches.
+extern "C" __global__ void __launch_bounds__(256, RESIDENT_BLOCKS)
+pool_direct(const T* __restrict__ in, T* __restrict__ out, Sum alpha, Sum beta,
+            const __grid_constant__ Weights<Y, Sum> down, const __grid_constant__ Weights<X, Sum> across,
+            const Geometry g, Index items) {
+    Index item = thread_index();
+    if (item >= items) return;
+    const int inner = INNER ? INNER : g.inner;
+    const int channel = kDense ? 0 : peel(item, g.groups) * CHANNELS;
+    const int run = peel(item, g.runs);
+    const Bands b = locate(in, out, g, item, run * X::input_step * inner + channel, run * X::outputs * inner + channel);
+
+    Filter<Y, Sum, kRunLength> filter{down, b.run};
+    pipeline<Y::inputs, AHEAD>(
+        [&](int m) { return fetch_run<T, IN_WIDTH>(inner, [&](int offset) { return b.in.read(m, offset); }); },
+        [&](int m, const auto& fetched) {
+            filter.feed(m, filter_across<T, IN_WIDTH>(fetched, across, run).at, [&](int n, const Sum* sums) {
+                scatter_run<OUT_WIDTH>(sums, inner, [&](int offset, const Sum* values) {
+                    b.out.write(n, offset, values, {alpha, beta});
+                });
+            });
+        });
+}
+
+#else
+
+// A block owns `bands` bands of one strip of columns. Shared memory holds the rows of the small side at the width of
+// the big side: the image between the two filters.
+struct Tile {
+    int bands;
+    int pitch;       // of a row in shared memory
+    int margin;      // elements of that row before the strip, for the padding
+    Divisor strips;  // across the image
+    Divisor vectors;  // accesses to the big side that cover a row in shared memory
+};
+
+constexpr int kTileRows = BACKWARD ? Y::inputs : Y::outputs;  // for each band
+constexpr int kBigWidth = BACKWARD ? OUT_WIDTH : IN_WIDTH;
+constexpr int kPiece = kBigWidth * sizeof(Sum) > 16 ? 16 / sizeof(Sum) : kBigWidth;  // of that, in one shared access
+
+extern "C" __global__ void __launch_bounds__(256, RESIDENT_BLOCKS)
+pool_tiled(const T* __restrict__ in, T* __restrict__ out, Sum alpha, Sum beta,
+           const __grid_constant__ Weights<Y, Sum> down, const __grid_constant__ Weights<X, Sum> across,
+           const Geometry g, Index all_bands, const Tile tile) {
+    extern __shared__ uint4 shared_memory[];
+    Sum* const middle = reinterpret_cast<Sum*>(shared_memory);
+
+    unsigned block = blockIdx.x;
+    const int first_run = peel(block, tile.strips) * int(g.runs.value);
+    const Index first_band = Index(block) * tile.bands;
+    const unsigned bands = min(Index(tile.bands), all_bands - first_band);
+    const int inner = INNER ? INNER : g.inner, big_step = RUN_X * STRIDE_X * inner;
+
+    // A thread owns one vector of the big side's flat rows, down one band.
+    const auto filter_columns = [&] {
+        for (unsigned item = threadIdx.x; item < bands * unsigned(tile.vectors.value); item += blockDim.x) {
+            unsigned band = item;
+            const int column = peel(band, tile.vectors) * kBigWidth;
+            const int origin = first_run * big_step - tile.margin + column;
+            const Bands b = locate(in, out, g, first_band + band, origin, origin);
+            Sum* const rows = middle + band * kTileRows * tile.pitch + column;
+
+            Filter<Y, Sum, kBigWidth> filter{down, b.run};
+            Sum input[kBigWidth];
+#if BACKWARD
+#pragma unroll
+            for (int m = 0; m < Y::inputs; m++) {
+#pragma unroll
+                for (int i = 0; i < kBigWidth; i += kPiece)
+                    widen<Sum, kPiece>(load<kPiece>(rows + m * tile.pitch + i), input + i);
+                filter.feed(m, input, [&](int n, const Sum* sums) { b.out.write(n, 0, sums, {alpha, beta}); });
+            }
+#else
+            pipeline<Y::inputs, AHEAD>([&](int m) { return b.in.read(m, 0); }, [&](int m, const auto& fetched) {
+                widen<T, kBigWidth>(fetched, input);
+                filter.feed(m, input, [&](int n, const Sum* sums) {
+#pragma unroll
+                    for (int i = 0; i < kBigWidth; i += kPiece)
+                        store_shared<kPiece>(rows + n * tile.pitch + i, round_to<Sum, kPiece>(sums + i));
+                });
+            });
+#endif
+        }
+    };
+
+    // A thread owns one run of columns, in every row of one band.
+    const auto filter_rows = [&] {
+        for (unsigned item = threadIdx.x; item < bands * unsigned(g.runs.value * g.groups.value); item += blockDim.x) {
+            unsigned band = item;
+            const int channel = kDense ? 0 : peel(band, g.groups) * CHANNELS;
+            const int local_run = peel(band, g.runs), run = first_run + local_run;
+            const int origin = run * RUN_X * inner + channel;
+            const Bands b = locate(in, out, g, first_band + band, origin, origin);
+            Sum* const rows = middle + band * kTileRows * tile.pitch + tile.margin + local_run * big_step + channel;
+#if BACKWARD
+            pipeline<kTileRows, AHEAD>(
+                [&](int m) { return fetch_run<T, IN_WIDTH>(inner, [&](int offset) { return b.in.read(m, offset); }); },
+                [&](int m, const auto& fetched) {
+                    const auto result = filter_across<T, IN_WIDTH>(fetched, across, run);
+                    scatter_run<SHARED_WIDTH>(result.at, inner, [&](int offset, const Sum* values) {
+                        store_shared<SHARED_WIDTH>(rows + m * tile.pitch + offset, round_to<Sum, SHARED_WIDTH>(values));
+                    });
+                });
+#else
+#pragma unroll
+            for (int n = 0; n < kTileRows; n++) {
+                const auto fetched = fetch_run<Sum, SHARED_WIDTH>(
+                    inner, [&](int offset) { return load<SHARED_WIDTH>(rows + n * tile.pitch + offset); });
+                const auto result = filter_across<Sum, SHARED_WIDTH>(fetched, across, run);
+                scatter_run<OUT_WIDTH>(result.at, inner, [&](int offset, const Sum* values) {
+                    b.out.write(n, offset, values, {alpha, beta});
+                });
+            }
+#endif
+        }
+    };
+
+    BACKWARD ? filter_rows() : filter_columns();
+    __syncthreads();
+    BACKWARD ? filter_columns() : filter_rows();
+}
+
+#endif

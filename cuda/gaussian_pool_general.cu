@@ -1,0 +1,82 @@
+// Separable pooling and its gradient for any window, stride and size, as one launch for each axis.
+//
+// The array is (outer, length, inner), and a thread owns one element of the result. The image between the two launches
+// is kept in the type of the sums, so the result is still rounded once. Time is linear in the window's width.
+#include "include/divide.cuh"
+#include "include/elements.cuh"
+
+using Sum = SumOf<OUT_ELEMENT>;
+enum Mode { zeros, reflect, replicate };
+
+struct TapChunk {
+    Sum at[TAP_CHUNK];
+};
+
+// Taps reach device memory as launch arguments, which orders the copy with the stream and lets a graph capture it.
+extern "C" __global__ void upload_taps(Sum* taps, const __grid_constant__ TapChunk chunk, Index start) {
+    taps[start + threadIdx.x] = chunk.at[threadIdx.x];
+}
+
+struct Line {
+    const IN_ELEMENT* first;
+    const Sum* taps;
+    Offset inner, pixels, windows, window, stride, before, after;
+
+    __device__ Sum at(Offset position) const { return Sum(first[position * inner]); }
+
+    __device__ Sum pool(Offset p) const {
+        Sum sum = 0;
+        for (Offset tap = 0; tap < window; tap++) {
+            Offset i = p * stride + tap - before;
+            if (i < 0 || i >= pixels) {
+                if (MODE == zeros) continue;
+                if (MODE == reflect && pixels > 1) {
+                    const Offset period = 2 * (pixels - 1);
+                    i = (i < 0 ? -i : i) % period;
+                    i = min(i, period - i);
+                } else {
+                    i = i < 0 ? 0 : pixels - 1;
+                }
+            }
+            sum += taps[tap] * at(i);
+        }
+        return sum;
+    }
+
+    // The gradient of the padded line, summed over its positions from, from + step, ... up to `last`.
+    __device__ Sum gather(Offset from, Offset last, Offset step) const {
+        Sum total = 0;
+        for (Offset j = from; j <= last; j += step) {
+            Sum sum = 0;
+            for (Offset p = min(j / stride, windows - 1); p >= 0 && j - p * stride < window; p--)
+                sum += taps[j - p * stride] * at(p);
+            total += sum;
+        }
+        return total;
+    }
+
+    // The gradient of pixel i: that of every padded position that holds it.
+    __device__ Sum spread(Offset i) const {
+        const Offset own = i + before, last = before + pixels - 1 + after;
+        if (MODE == zeros) return gather(own, own, 1);
+        if (MODE == replicate || pixels == 1) return gather(i == 0 ? 0 : own, i == pixels - 1 ? last : own, 1);
+        const Offset period = 2 * (pixels - 1);
+        const Sum upright = gather(own % period, last, period);
+        return i == 0 || i == pixels - 1 ? upright : upright + gather((before + period - i) % period, last, period);
+    }
+};
+
+extern "C" __global__ void pool_axis(const IN_ELEMENT* __restrict__ in, OUT_ELEMENT* __restrict__ out,
+                                     const Sum* __restrict__ taps, Sum alpha, Sum beta, Index items, Divisor inner,
+                                     Divisor out_length, Offset pixels, Offset windows, Offset window, Offset stride,
+                                     Offset before, Offset after) {
+    const Index item = thread_index();
+    if (item >= items) return;
+    Index outer = item;
+    const Index channel = peel(outer, inner), position = peel(outer, out_length);
+    const Offset step = Offset(inner.value);
+    const Line line{in + outer * (BACKWARD ? windows : pixels) * step + channel,
+                    taps, step, pixels, windows, window, stride, before, after};
+    const Sum result = BACKWARD ? line.spread(position) : line.pool(position);
+    Blend<OUT_ELEMENT>{alpha, beta}.write<1>(out + item, &result);
+}

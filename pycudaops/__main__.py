@@ -1,0 +1,3 @@
+from pycudaops.cli import main
+
+main(prog_name="pycudaops")

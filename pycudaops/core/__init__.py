@@ -1,0 +1,1 @@
+"""Plain Python and NumPy: errors, element types, magic numbers and launch plans."""

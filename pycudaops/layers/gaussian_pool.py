@@ -1,0 +1,99 @@
+"""Pooling with Gaussian weights."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from pycudaops.core.elements import Shape
+from pycudaops.layers.image import ImageLayer
+from pycudaops.layers.pooling import Pooling
+from pycudaops.layers.pooling.definition import PADDING_MODES, AxisFilter
+
+MAX_WINDOW = 2**20
+
+
+def gaussian_taps(window: int, sigma: float, mean: float, normalize: str | None) -> tuple[float, ...]:
+    """Return one axis of the separable weights."""
+    positions, centre = np.arange(window), (window - 1) / 2 + mean
+    with np.errstate(all="ignore"):
+        if normalize is None:
+            return tuple(np.exp(-(((positions - centre) / sigma) ** 2) / 2).tolist())
+        # Exponents are taken relative to the largest weight's, as a product, so the sum is never 0 or infinite.
+        nearest = min(max(round(centre), 0), window - 1)
+        step, distance = (positions - nearest) / sigma, ((positions + nearest) / 2 - centre) / sigma
+        weights = np.exp(-np.where((step == 0) | (distance == 0), 0, step * distance))
+        weights /= weights.sum()
+    return tuple((np.sqrt(weights) if normalize == "l2" else weights).tolist())
+
+
+class GaussianPool(ImageLayer):
+    """A strided, Gaussian-weighted sum over each window of each channel.
+
+    `window`, `stride` (by default the window), `padding`, `sigma` and `mean` are each one number or a `(y, x)` pair.
+    `padding` may also be `((top, bottom), (left, right))`, each less than the window. `mean` moves the peak from the
+    window's centre, and `sigma=inf` is a box filter. The weights sum to 1 with `normalize="l1"`, their squares do with
+    `"l2"`, and the peak is 1 with None. `padding_mode` is `"zeros"`, `"reflect"` or `"replicate"`.
+    """
+
+    def __init__(
+        self,
+        window: int | tuple[int, int],
+        stride: int | tuple[int, int] | None = None,
+        padding: int | tuple[int, int] | tuple[tuple[int, int], tuple[int, int]] = 0,
+        *,
+        sigma: float | tuple[float, float] = 1.0,
+        mean: float | tuple[float, float] = 0.0,
+        normalize: str | None = "l1",
+        padding_mode: str = "zeros",
+        layout: str = "NCHW",
+    ) -> None:
+        super().__init__(layout)
+        check = self._check
+        self.window = check.pair("window", window, check.integer)
+        self.stride = self.window if stride is None else check.pair("stride", stride, check.integer)
+        self.padding = check.pair("padding", padding, self._check_padding)
+        self.sigma = check.pair("sigma", sigma, check.real)
+        self.mean = check.pair("mean", mean, check.real)
+        self.normalize = check.choice("normalize", normalize, ("l1", "l2", None))
+        self.padding_mode = check.choice("padding_mode", padding_mode, PADDING_MODES)
+        if max(self.window) > MAX_WINDOW:
+            raise ValueError(check.complaint("window", window, f"at most {MAX_WINDOW}"))
+        if any(max(ends) >= size for ends, size in zip(self.padding, self.window, strict=True)):
+            raise ValueError(check.complaint("padding", padding, f"less than the window, {self.window}"))
+        if not all(value > 0 for value in self.sigma):
+            raise ValueError(check.complaint("sigma", sigma, "positive"))
+        if not all(map(math.isfinite, self.mean)):
+            raise ValueError(check.complaint("mean", mean, "finite"))
+
+        self._down, self._across = (
+            AxisFilter(
+                gaussian_taps(self.window[i], self.sigma[i], self.mean[i], normalize),
+                self.stride[i],
+                *self.padding[i],
+                padding_mode,
+            )
+            for i in range(2)
+        )
+        self._resampling = Pooling(self._down, self._across)
+        self._input_shape: Shape | None = None
+
+    def _check_padding(self, name: str, ends: Any) -> tuple[int, int]:
+        return self._check.pair(name, ends, lambda name, size: self._check.integer(name, size, least=0))
+
+    def _output_sides(self, name: str, rows: int, columns: int) -> tuple[int, int]:
+        sides = self._down.windows(rows), self._across.windows(columns)
+        if sides[0] < 1 or sides[1] < 1:
+            padded = rows + sum(self.padding[0]), columns + sum(self.padding[1])
+            raise ValueError(f"{self._name}: window is {self.window}, but must fit in {name}, which is {padded} padded")
+        if not (rows and columns) and self.padding_mode != "zeros":
+            raise ValueError(f"{self._name}: {name} has sides {rows, columns}, but needs pixels to {self.padding_mode}")
+        return sides
+
+    def _remember(self, input_shape: Shape) -> None:
+        self._input_shape = input_shape
+
+    def _default_input_shape(self, dy: Shape) -> Shape:
+        if self._input_shape is None:
+            raise ValueError(f"{self._name}: bprop needs the input's shape: give input_shape or out, or call fprop first")
+        return self._input_shape

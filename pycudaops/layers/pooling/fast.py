@@ -1,0 +1,138 @@
+"""Plans for the two kernels of cuda/gaussian_pool.cu, given a `Tiling`."""
+
+import struct
+from math import gcd
+from typing import NamedTuple
+
+from pycudaops.core.elements import FLOAT_TYPES, sum_type
+from pycudaops.core.magic import divisor
+from pycudaops.core.plan import VECTOR_BYTES, Launch, Plan, Source, ceil_div, needs_wide_index, round_up, vector_width
+from pycudaops.layers.image import ALPHA, BETA, IN, OUT
+from pycudaops.layers.pooling import weights
+from pycudaops.layers.pooling.definition import AxisFilter
+from pycudaops.layers.pooling.problem import Problem
+
+MAX_TAPS = 16
+_MAX_WEIGHT_BYTES = 1792  # Two of these, and the rest, must fit in the 4 KB of a launch's arguments.
+_MAX_OVERSHOOT = 512  # Columns by which a run and its windows can pass the edge of the image.
+
+
+class Tiling(NamedTuple):
+    """How the work is shared out. Runs count windows, and `bands` is 0 for the direct kernel."""
+
+    channels: int
+    run_y: int
+    run_x: int
+    ahead: int  # rows fetched before they are needed
+    threads: int
+    resident_blocks: int  # of 256 threads on each multiprocessor, which caps the registers
+    bands: int = 0  # in a tile
+    strip_runs: int = 0  # across a tile
+    big_width: int = 0  # elements in a tile's accesses to the big side
+    fixed_inner: bool = False
+    streaming: int = 0
+
+
+def supports(problem: Problem) -> bool:
+    """Whether the filters fit in registers, and the offsets within a band fit in 32 bits."""
+    sum_bytes = sum_type(problem.operands.dtype).itemsize
+    for axis in (problem.down, problem.across):
+        taps = weights.tap_count(axis)
+        if max(taps, axis.stride) > MAX_TAPS or (2 * weights.edge(axis) + 1) * taps * sum_bytes > _MAX_WEIGHT_BYTES:
+            return False
+    big = problem.big
+    padded_length = (big.columns + _MAX_OVERSHOOT) * big.inner
+    return big.size > 0 and not needs_wide_index(2 * big.rows, 2 * padded_length)
+
+
+def inputs_per_run(axis: AxisFilter, run: int, backward: bool) -> int:
+    """Return the kernels' `Axis::inputs`."""
+    taps, lead = weights.tap_count(axis), axis.before + weights.reach(axis)
+    if backward:
+        return (taps - 1 - lead) // axis.stride + (run * axis.stride - 1 + lead) // axis.stride + 1
+    return (run - 1) * axis.stride + taps
+
+
+def count_runs(problem: Problem, run_y: int, run_x: int) -> tuple[int, int]:
+    """Return the runs down an image and across it."""
+    step_y, step_x = (problem.down.stride, problem.across.stride) if problem.backward else (1, 1)
+    return ceil_div(problem.result.rows, run_y * step_y), ceil_div(problem.result.columns, run_x * step_x)
+
+
+class TileShape(NamedTuple):
+    margin: int
+    pitch: int
+    vectors: int
+    band_bytes: int
+
+
+def tile_shape(problem: Problem, tiling: Tiling) -> TileShape:
+    """Lay out one band in shared memory."""
+    across, inner = problem.across, problem.big.inner
+    unit = max(tiling.big_width, 4)  # Rows start where a vector of either kind can.
+    if problem.backward:
+        rows, margin = inputs_per_run(problem.down, tiling.run_y, backward=True), 0
+        used = tiling.strip_runs * tiling.run_x * across.stride * inner
+    else:
+        lead = across.before + weights.reach(across)
+        rows, margin = tiling.run_y, round_up(lead * inner, unit)
+        used = margin + (inputs_per_run(across, tiling.strip_runs * tiling.run_x, backward=False) - lead) * inner
+    pitch = round_up(used, unit)
+    sum_bytes = sum_type(problem.operands.dtype).itemsize
+    return TileShape(margin, pitch, ceil_div(used, tiling.big_width), rows * pitch * sum_bytes)
+
+
+def _axis_defines(name: str, axis: AxisFilter, run: int) -> dict[str, int]:
+    values = {"WINDOW": len(axis.taps), "STRIDE": axis.stride, "PAD": axis.before, "RUN": run}
+    values |= {"EDGE": weights.edge(axis), "REACH": weights.reach(axis)}
+    return {f"{key}_{name}": value for key, value in values.items()}
+
+
+def plan(problem: Problem, tiling: Tiling) -> Plan:
+    source, result, operands = problem.source, problem.result, problem.operands
+    sums, inner = sum_type(operands.dtype), source.inner
+    row_runs, runs = count_runs(problem, tiling.run_y, tiling.run_x)
+    bands, groups = source.outer * row_runs, inner // tiling.channels
+
+    # What divides the offset of every run's first element, on each side.
+    small_step = tiling.run_x * inner if groups == 1 else tiling.channels
+    big_step = small_step * problem.across.stride if groups == 1 else tiling.channels
+    steps = (small_step, big_step) if problem.backward else (big_step, small_step)
+    in_width, out_width = (
+        vector_width(operands.dtype.itemsize, alignment, images.length, step)
+        for alignment, images, step in zip(operands.alignments, (source, result), steps, strict=True)
+    )
+
+    defines: dict[str, int | str] = {
+        "ELEMENT": FLOAT_TYPES[operands.dtype.name],
+        "BACKWARD": problem.backward,
+        "BLEND": operands.blend,
+        "TILED": tiling.bands > 0,
+        "CHANNELS": tiling.channels,
+        "INNER": inner if groups == 1 or tiling.fixed_inner else 0,
+        "IN_WIDTH": in_width,
+        "OUT_WIDTH": out_width,
+        "AHEAD": tiling.ahead,
+        "RESIDENT_BLOCKS": tiling.resident_blocks,
+        "WIDE_INDEX": needs_wide_index(bands * runs * groups),
+        "STREAMING": tiling.streaming,
+        **_axis_defines("Y", problem.down, tiling.run_y),
+        **_axis_defines("X", problem.across, tiling.run_x),
+    }
+    geometry = struct.pack("=5i4x", source.rows, source.length, result.rows, result.length, inner)
+    geometry += divisor(groups) + divisor(tiling.strip_runs or runs) + divisor(row_runs)
+    down = weights.pack(problem.down, problem.big.rows, sums)
+    across = weights.pack(problem.across, problem.big.columns, sums)
+    arguments = (IN, OUT, ALPHA, BETA, down, across, geometry)
+
+    if not tiling.bands:
+        code, items = Source.of("gaussian_pool.cu", defines), bands * runs * groups
+        return Plan((Launch(code, "pool_direct", ceil_div(items, tiling.threads), tiling.threads, (*arguments, items)),))
+
+    defines["OUT_WIDTH" if problem.backward else "IN_WIDTH"] = tiling.big_width
+    defines["SHARED_WIDTH"] = gcd(VECTOR_BYTES // sums.itemsize, big_step)
+    shape, strips = tile_shape(problem, tiling), ceil_div(runs, tiling.strip_runs)
+    tile = struct.pack("=3i4x", tiling.bands, shape.pitch, shape.margin) + divisor(strips) + divisor(shape.vectors)
+    code, blocks = Source.of("gaussian_pool.cu", defines), strips * ceil_div(bands, tiling.bands)
+    shared = tiling.bands * shape.band_bytes
+    return Plan((Launch(code, "pool_tiled", blocks, tiling.threads, (*arguments, bands, tile), shared),))

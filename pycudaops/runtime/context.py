@@ -1,0 +1,123 @@
+"""CUDA contexts: which one owns an address, how to make it current, and the memory allocated in it."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from pycudaops.core.errors import DeviceError, OutOfMemoryError
+from pycudaops.core.plan import Limits
+from pycudaops.runtime import driver, libcuda
+
+_contexts: dict[int, "Context"] = {}
+_contexts_lock = threading.RLock()
+_this_thread = threading.local()
+
+
+def primary_wrapper(device: int) -> Any:
+    """Return this thread's PyCUDA wrapper of the device's primary context.
+
+    PyCUDA frees memory outside a `with` only in the thread that made its wrapper, so each thread has its own.
+    """
+    wrappers = vars(_this_thread).setdefault("wrappers", {})
+    if device not in wrappers:
+        wrappers[device] = driver.keep_for_good(driver.load().Device(device).retain_primary_context())
+    return wrappers[device]
+
+
+def _wrapper_for(handle: int) -> Any:
+    """Return a PyCUDA wrapper of a context that someone else made, current or not."""
+    cuda = driver.load()
+    current = cuda.Context.get_current()
+    if current is not None and current.handle == handle:
+        return current
+    libcuda.push_context(handle)
+    wrapper = cuda.Context.attach()
+    libcuda.undo_attach(handle)
+    cuda.Context.pop()
+    if current is not None:
+        libcuda.pop_context()  # PyCUDA has pushed its previous context, which was still on the driver's stack.
+    return wrapper
+
+
+class Context:
+    """One live CUDA context. Get it from `Context.of`."""
+
+    def __init__(self, handle: int, unique: int) -> None:
+        self.handle, self.unique = handle, unique
+        self.cuda = driver.load()
+        with driver.translated_errors():
+            self._wrapper = driver.keep_for_good(_wrapper_for(handle))
+        with self.current():
+            self.device = self.cuda.Context.get_device()
+            major, minor = self.device.compute_capability()
+            self.architecture: int = 10 * major + minor
+            self.limits = Limits(self.device.multiprocessor_count, self.device.max_shared_memory_per_block_optin)
+
+    @staticmethod
+    def of(handle: int) -> "Context":
+        unique = libcuda.context_id(handle)
+        context = _contexts.get(unique)
+        if context is None:
+            with _contexts_lock:
+                context = _contexts[unique] = _contexts.get(unique) or Context(handle, unique)
+        return context
+
+    @staticmethod
+    def handle_owning(address: int) -> int:
+        if driver.forked:
+            raise DeviceError(driver.FORK_ADVICE)
+        handle = libcuda.pointer_context(address)
+        if handle is None:
+            raise DeviceError(
+                f"address {address:#x} is in no live context: its memory was freed, its context was destroyed, "
+                f"or this process was forked. {driver.FORK_ADVICE}"
+            )
+        return handle
+
+    @staticmethod
+    def default() -> "Context":
+        """Return PyCUDA's current context, else the primary one of the first device."""
+        with driver.translated_errors():
+            return Context.of((driver.load().Context.get_current() or primary_wrapper(0)).handle)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Make this context current, for PyCUDA and the driver, and raise PyCUDA's errors as ours."""
+        with driver.translated_errors():
+            self._wrapper.push()
+            try:
+                yield
+            finally:
+                self.cuda.Context.pop()
+
+    def __str__(self) -> str:
+        return f"context {self.unique} on {self.device.name()}"
+
+
+class Allocation:
+    """Device memory that any thread may let go of, with or without a context."""
+
+    memory: Any = None
+
+    def __init__(self, context: Context, size: int) -> None:
+        self.context, self.size = context, size
+        with context.current():
+            try:
+                self.memory = context.cuda.mem_alloc(min(size, 2**60))  # More would overflow the call.
+            except context.cuda.MemoryError:
+                free, total = context.cuda.mem_get_info()
+                raise OutOfMemoryError(
+                    f"out of device memory: {size:,} bytes wanted, {free:,} of {total:,} free"
+                ) from None
+        self.address = int(self.memory)
+
+    def __del__(self) -> None:
+        if self.memory is None:
+            return
+        handle = None if driver.forked else libcuda.pointer_context(self.address)
+        if handle is not None and libcuda.context_id(handle) == self.context.unique:
+            with self.context.current():
+                del self.memory
+        else:
+            driver.keep_for_good(self.memory)  # It went with its context, and the address may be another's by now.

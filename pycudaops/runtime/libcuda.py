@@ -1,0 +1,67 @@
+"""The few driver calls that PyCUDA does not wrap, or that must work without it."""
+
+import ctypes
+from ctypes import byref, c_int, c_uint64, c_void_p
+from functools import cache
+
+from pycudaops.core.errors import DeviceError, UnavailableError
+
+_POINTER_CONTEXT = 1  # CU_POINTER_ATTRIBUTE_CONTEXT
+
+
+@cache
+def _library() -> ctypes.PyDLL:
+    try:
+        # PyDLL keeps the GIL: these calls take less time than releasing it.
+        return ctypes.PyDLL("libcuda.so.1")
+    except OSError:
+        raise UnavailableError(
+            "no NVIDIA driver was found (libcuda.so.1). Install one from https://www.nvidia.com/drivers, "
+            "or start the container with --gpus all"
+        ) from None
+
+
+def _call(name: str, *arguments: object) -> None:
+    if status := getattr(_library(), name)(*arguments):
+        raise DeviceError(f"{name} failed with CUDA error {status}")
+
+
+def driver_version() -> tuple[int, int]:
+    """Return the newest CUDA release that the driver runs. This does not initialise CUDA."""
+    version = c_int()
+    _call("cuDriverGetVersion", byref(version))
+    return version.value // 1000, version.value % 1000 // 10
+
+
+def pointer_context(address: int) -> int | None:
+    """Return the handle of the context that owns `address`, or None if no live one does."""
+    handle = c_void_p()
+    _library().cuPointerGetAttribute(byref(handle), _POINTER_CONTEXT, c_uint64(address))
+    return handle.value
+
+
+def current_context() -> int | None:
+    handle = c_void_p()
+    _library().cuCtxGetCurrent(byref(handle))
+    return handle.value
+
+
+def context_id(handle: int) -> int:
+    """Return a number that no other context of this process has. Handles, by contrast, are reused."""
+    unique = c_uint64()
+    if status := _library().cuCtxGetId(c_void_p(handle), byref(unique)):
+        raise DeviceError(f"cuCtxGetId failed with CUDA error {status}")
+    return unique.value
+
+
+def push_context(handle: int) -> None:
+    _call("cuCtxPushCurrent_v2", c_void_p(handle))
+
+
+def pop_context() -> None:
+    _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+def undo_attach(handle: int) -> None:
+    """Give back the use count that `Context.attach` took, so that the owner can still destroy its context."""
+    _call("cuCtxDetach", c_void_p(handle))

@@ -1,0 +1,1 @@
+"""The self-test, the benchmark and host emulation."""

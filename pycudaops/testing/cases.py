@@ -1,0 +1,109 @@
+"""What a layer declares for the tests, the self-test and the benchmark."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import ml_dtypes  # noqa: F401 (gives NumPy its bfloat16)
+import numpy as np
+
+from pycudaops.core.elements import Array, Shape
+from pycudaops.layers.image import ImageLayer
+
+Peer = Callable[..., Callable[[], Any]]
+"""Takes the `torch` module and a case's inputs as tensors, and returns a call that computes the same result."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call of a layer's method. `inputs` makes the positional arguments from a random generator."""
+
+    layer: Any
+    method: str
+    description: str
+    inputs: Callable[[np.random.Generator], Sequence[Array]]
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+    offsets: tuple[int, int] = (0, 0)  # elements by which the inputs, and the result, miss alignment
+    exact: bool = False  # whether the result is copied, and so must match to the bit
+
+    def __str__(self) -> str:
+        extras = [f"{name}={value}" for name, value in self.keywords.items()]
+        offsets = f" at offsets {self.offsets}" if any(self.offsets) else ""
+        return f"{self.layer!r}.{self.method}({', '.join([self.description, *extras])}){offsets}"
+
+
+@dataclass(frozen=True)
+class BadCall:
+    """A call that must raise `error`, with a message that matches. It is given a function that uploads arrays."""
+
+    error: type[Exception]
+    message: str
+    call: Callable[[Callable[[Array], Any]], object]
+
+
+@dataclass(frozen=True)
+class Row:
+    """A row of the benchmark: `case` with its arrays repeated along their first axis."""
+
+    label: str
+    case: Case
+    repeats: int = 1
+    peers: Mapping[str, Peer] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Declaration:
+    layer: type
+    cases: Callable[[], Iterator[Case]]
+    bad_calls: Sequence[BadCall]
+    rows: Callable[[], Iterator[Row]]
+
+
+def random_array(rng: np.random.Generator, shape: Shape, dtype: str) -> Array:
+    if np.dtype(dtype).kind in "biu":
+        return rng.integers(2 if dtype == "bool" else 127, size=shape).astype(dtype)
+    return rng.standard_normal(shape, np.float64 if dtype == "float64" else np.float32).astype(dtype, copy=False)
+
+
+def in_layout(layout: str, nchw: Shape) -> Shape:
+    return tuple(nchw["NCHW".index(axis)] for axis in layout)
+
+
+def image_case(
+    layer: ImageLayer,
+    method: str,
+    shape: Shape,
+    dtype: str,
+    *,
+    offsets: tuple[int, int] = (0, 0),
+    exact: bool = False,
+    special: Sequence[float] = (),
+    **keywords: Any,
+) -> Case:
+    """Return a call for an input of `shape`, on random data with the `special` values scattered through it."""
+    given = shape if method == "fprop" else layer._output_shape("x", shape)
+
+    def inputs(rng: np.random.Generator) -> list[Array]:
+        data = random_array(rng, given, dtype)
+        if special:
+            data.flat[rng.integers(data.size, size=len(special))] = special
+        return [data]
+
+    keywords |= {"input_shape": shape} if method == "bprop" else {"inference": True}
+    return Case(layer, method, f"{dtype}{list(given)}", inputs, keywords, offsets, exact)
+
+
+def both_passes(layer: ImageLayer, nchw: Shape, dtype: str = "float32", **options: Any) -> list[Case]:
+    shape = in_layout(layer.layout, nchw)
+    return [image_case(layer, method, shape, dtype, **options) for method in ("fprop", "bprop")]
+
+
+def image_rows(
+    layer: ImageLayer, label: str, nchw: Shape, dtype: str, peers: Callable[[str], Mapping[str, Peer]]
+) -> Iterator[Row]:
+    """Return the rows for both passes. The first axis repeats in twos, which keeps the NumPy check short."""
+    first, *rest = in_layout(layer.layout, nchw)
+    period = 2 - first % 2
+    for method in ("fprop", "bprop"):
+        case = image_case(layer, method, (period, *rest), dtype)
+        yield Row(f"{label} {dtype} {layer.layout} {method}", case, first // period, peers(method))

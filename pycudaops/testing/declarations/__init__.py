@@ -1,0 +1,12 @@
+"""One module for each layer, holding its `DECLARATION`. A new module is found by itself."""
+
+import importlib
+import pkgutil
+
+from pycudaops.testing.cases import Declaration
+
+
+def all_declarations() -> dict[str, Declaration]:
+    """Return each layer's declaration, by the layer's name."""
+    modules = (importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
+    return {module.DECLARATION.layer.__name__: module.DECLARATION for module in modules}

@@ -1,0 +1,145 @@
+"""GaussianPool's cases, bad calls and benchmark rows."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from math import inf, nan
+from typing import Any
+
+import numpy as np
+
+from pycudaops.core.elements import Shape
+from pycudaops.layers.gaussian_pool import GaussianPool, gaussian_taps
+from pycudaops.testing.cases import BadCall, Case, Declaration, Peer, Row, both_passes, image_rows
+from pycudaops.testing.peers import compiled, in_nchw
+
+_BENCHMARKS = [
+    ((128, 64, 112, 112), 3, 2),
+    ((128, 128, 56, 56), 5, 2),
+    ((64, 64, 112, 112), 7, 1),
+    ((32, 64, 224, 224), 9, 4),
+]
+
+# Lopsided weights, so that a mirrored or transposed filter cannot pass.
+_pool = partial(GaussianPool, sigma=(1.7, 1.1), mean=(0.4, -0.3))
+
+
+def cases() -> Iterator[Case]:
+    # The benchmark's kernels: the same sides give the same alignments.
+    for (_, _, side, _), window, stride in _BENCHMARKS:
+        for dtype in ("float32", "float16"):
+            yield from both_passes(_pool(window, stride), (1, 3, 37, side), dtype)
+            yield from both_passes(_pool(window, stride, layout="NHWC"), (2, 64, 21, 19), dtype)
+
+    # Each padding mode, where windows are even, not square, or padded more on one side.
+    for layout, channels in (("NCHW", 3), ("NHWC", 16)):
+        pool, shape = partial(_pool, layout=layout), (2, channels, 23, 28)
+        yield from both_passes(pool(3, 2, 1), shape, "bfloat16", special=(nan, inf))
+        yield from both_passes(pool((5, 4), (2, 3), ((2, 1), (3, 0)), padding_mode="replicate"), shape, "float64")
+        yield from both_passes(pool((7, 5), 1, (3, 2), padding_mode="reflect"), shape, "float16", alpha=0.7, beta=-0.3)
+        yield from both_passes(pool(4, (2, 1), (2, 3), padding_mode="reflect"), shape, special=(nan, -inf))
+        yield from both_passes(pool(5, 1, 2, padding_mode="reflect"), (3, channels, 2, 2))
+        yield from both_passes(pool(2, (3, 5), normalize=None), shape, alpha=2.0, special=(nan,))
+
+    # Odd widths, channel counts and addresses.
+    yield from both_passes(_pool(3, 2, 1, padding_mode="reflect"), (5, 7, 19, 57), "float16")
+    yield from both_passes(_pool(5, 1, 2), (1, 2, 40, 113))
+    yield from both_passes(_pool(3, 2, 1, layout="NHWC"), (2, 3, 30, 44), "float16")
+    yield from both_passes(_pool(5, 2, 2, padding_mode="replicate", layout="NHWC"), (1, 6, 17, 900))
+    yield from both_passes(_pool(3, (2, 3), layout="CHWN"), (31, 2, 9, 12), "float16", alpha=-1.5, beta=1.0)
+    yield from both_passes(_pool(3, 2, layout="CHWN"), (1025, 1, 5, 7))
+    yield from both_passes(_pool(3, 2, 1, layout="CHWN", normalize="l2"), (1, 4, 1, 1))
+    yield from both_passes(_pool(3, 2, 1), (1, 2, 16, 32), "float16", offsets=(1, 2))
+    yield from both_passes(_pool(3, 2, 1, layout="NHWC"), (1, 32, 8, 8), offsets=(2, 1))
+    yield from both_passes(GaussianPool(2, 1, 1, sigma=inf, layout="NHWC"), (1, 2, 4, 4))
+
+    # Long axes: rows wider than a tile, and more than a grid's second dimension could count.
+    yield from both_passes(_pool(3, 2, 1, padding_mode="reflect"), (1, 1, 3, 66_001))
+    yield from both_passes(_pool(3, 2, 1), (1, 1, 66_000, 1))
+    yield from both_passes(_pool(3, 2, 1), (66_000, 1, 1, 1))
+    yield from both_passes(_pool(16, 16, sigma=5.0, layout="NHWC"), (1, 8, 33, 35), "float16")
+
+    # The general kernel.
+    wide = partial(GaussianPool, sigma=(30.0, 9.0), mean=(4.0, -2.5))
+    yield from both_passes(wide(131, 2, 65, padding_mode="reflect"), (1, 2, 40, 135))
+    yield from both_passes(wide((300, 2), 1, (299, 1), padding_mode="replicate"), (1, 1, 9, 1), "float64")
+    yield from both_passes(wide(17, 3, 8, layout="NHWC"), (2, 3, 20, 23), "float16", alpha=0.5, beta=2.0)
+    yield from both_passes(wide(2, (10**12, 40), layout="CHWN"), (2, 3, 5, 90), "bfloat16", special=(nan,))
+
+    # Nothing to read, or nothing to write.
+    yield from both_passes(_pool(3, 2, 2), (1, 2, 0, 5))
+    yield from both_passes(_pool(3, 2), (0, 2, 5, 5))
+
+
+def _zeros(*shape: int, dtype: str = "float32") -> Any:
+    return np.zeros(shape, dtype)
+
+
+BAD_CALLS = [
+    BadCall(ValueError, "window is 0, but must be at least 1", lambda _: GaussianPool(0)),
+    BadCall(TypeError, "window is 2.5, but must be an integer", lambda _: _pool(2.5)),  # type: ignore[arg-type]
+    BadCall(ValueError, "window .* one value or a pair", lambda _: _pool((3, 3, 3))),  # type: ignore[arg-type]
+    BadCall(ValueError, "window .* at most 1048576", lambda _: GaussianPool(10**12)),
+    BadCall(ValueError, "stride is -1", lambda _: GaussianPool(3, (1, -1))),
+    BadCall(ValueError, "padding .* less than the window", lambda _: GaussianPool(3, 1, ((0, 3), (0, 0)))),
+    BadCall(ValueError, "sigma is 0, but must be positive", lambda _: GaussianPool(3, sigma=0)),
+    BadCall(ValueError, "sigma is nan", lambda _: GaussianPool(3, sigma=nan)),
+    BadCall(ValueError, "mean is inf, but must be finite", lambda _: GaussianPool(3, mean=inf)),
+    BadCall(ValueError, "normalize is 'l3'", lambda _: GaussianPool(3, normalize="l3")),
+    BadCall(ValueError, "padding_mode is 'wrap'", lambda _: GaussianPool(3, padding_mode="wrap")),
+    BadCall(ValueError, "layout is 'HWC'", lambda _: GaussianPool(3, layout="HWC")),
+    BadCall(ValueError, r"\(5, 5\).*\(4, 10\)", lambda put: GaussianPool(5, 1, 1).fprop(put(_zeros(1, 1, 2, 8)))),
+    BadCall(TypeError, "x has type int32", lambda put: GaussianPool(2).fprop(put(_zeros(1, 1, 4, 4, dtype="int32")))),
+    BadCall(ValueError, "needs the input's shape", lambda put: GaussianPool(2).bprop(put(_zeros(1, 1, 2, 2)))),
+    BadCall(
+        ValueError,
+        r"dy has shape \(1, 1, 2, 2\), but must be \(1, 1, 3, 2\)",
+        lambda put: GaussianPool(2).bprop(put(_zeros(1, 1, 2, 2)), input_shape=(1, 1, 6, 4)),
+    ),
+    BadCall(
+        ValueError,
+        "needs pixels to reflect",
+        lambda put: GaussianPool(3, 1, 2, padding_mode="reflect").fprop(put(_zeros(1, 1, 0, 4))),
+    ),
+]
+
+
+def _peers(layer: GaussianPool, nchw: Shape, method: str) -> dict[str, Peer]:
+    """A depthwise convolution, and the operator written out with slices for `torch.compile`."""
+    window, stride, side = layer.window[0], layer.stride[0], nchw[2]
+    taps = gaussian_taps(window, 1.0, 0.0, "l1")
+    weights = [(r, s, taps[r] * taps[s]) for r in range(window) for s in range(window)]
+    span = (side - window) // stride * stride + 1
+
+    def convolution(torch: Any, given: Any) -> Callable[[], Any]:
+        kernel = given.new_tensor(np.outer(taps, taps)).repeat(nchw[1], 1, 1, 1)
+        if method == "fprop":
+            return lambda: torch.nn.functional.conv2d(given, kernel, stride=stride, groups=nchw[1])
+        extra = side - span - window + 1
+        return lambda: torch.nn.functional.conv_transpose2d(given, kernel, None, stride, 0, extra, nchw[1])
+
+    def slices(torch: Any, given: Any) -> Callable[[], Any]:
+        def forward(x: Any) -> Any:
+            return sum(w * x[..., r : r + span : stride, s : s + span : stride] for r, s, w in weights)
+
+        def backward(dy: Any) -> Any:
+            spaced = dy.new_zeros(*nchw[:2], side + window - 1, side + window - 1)
+            spaced[..., window - 1 : window - 1 + span : stride, window - 1 : window - 1 + span : stride] = dy
+            last = window - 1
+            return sum(w * spaced[..., last - r : last - r + side, last - s : last - s + side] for r, s, w in weights)
+
+        return compiled(torch, forward if method == "fprop" else backward, given)
+
+    peers = {"eager": in_nchw(layer.layout, convolution)} if layer.layout != "CHWN" else {}
+    return peers | ({"compiled": slices} if layer.layout == "NCHW" else {})
+
+
+def rows() -> Iterator[Row]:
+    for nchw, window, stride in _BENCHMARKS:
+        for dtype in ("float32", "float16"):
+            for layout in ("NCHW", "NHWC", "CHWN"):
+                layer = GaussianPool(window, stride, layout=layout)
+                label = f"{'x'.join(map(str, nchw))} {window}/{stride}"
+                yield from image_rows(layer, label, nchw, dtype, partial(_peers, layer, nchw))
+
+
+DECLARATION = Declaration(GaussianPool, cases, BAD_CALLS, rows)

@@ -1,0 +1,143 @@
+"""Host emulation: the same `.cu` files and launch plans, compiled by g++ and run on the CPU.
+
+It finds wrong indices, misaligned accesses and missing barriers. It says nothing of speed, memory ordering or PyCUDA.
+"""
+
+import ctypes
+import struct
+import subprocess
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pycudaops.core.elements import Array, DType, Shape
+from pycudaops.core.errors import CompileError, Error
+from pycudaops.core.plan import Launch, Limits, Plan, Source
+from pycudaops.runtime import cache, toolkit
+from pycudaops.runtime.arrays import DeviceLibrary, View
+from pycudaops.runtime.signature import parse_signatures
+
+LIMITS = Limits(multiprocessors=132, shared_bytes=64 * 1024)
+"""The shared memory is that of the smallest card that we compile for."""
+
+_HEADER = Path(__file__).with_name("host_cuda.h")
+# Every variant is a library with the same symbols, so all but the two exports must stay private to it.
+_OPTIONS = ("-std=c++17", "-w", "-fPIC", "-fvisibility=hidden", "-fno-gnu-unique", "-fsanitize=alignment")
+_EXPORTS = """
+#define EXPORT extern "C" __attribute__((visibility("default"))) const char*
+EXPORT host_declare() { return host::declare(KERNEL); }
+EXPORT host_launch(unsigned blocks, unsigned threads, unsigned shared, char* arguments, int reverse) {
+    return host::launch<KERNEL>(blocks, threads, shared, arguments, reverse);
+}
+"""
+
+
+class KernelFault(Error):
+    """A kernel or its launch did something that a GPU would refuse, or get wrong."""
+
+
+def _compile(source: Source, kernel: str, private: Path) -> cache.Binary:
+    compiler, headers = toolkit.find_host_compiler(), toolkit.find_headers()
+    options = [*_OPTIONS, f"-DHOST_SHARED_BYTES={LIMITS.shared_bytes}", f"-DKERNEL={kernel}", *source.options]
+    entry = cache.entry_for(source, compiler, options, headers, _EXPORTS)
+    if binary := cache.read(entry):
+        return binary
+    main, makefile, output, started = private / "main.cpp", private / "inputs.d", private / "built.so", time.time()
+    main.write_text(f'#include "{_HEADER}"\n#include "{source.path}"\n{_EXPORTS}')
+    includes = [f"-I{headers}", f"-I{headers / 'cccl'}", "-MD", "-MF", str(makefile)]
+    # Linked apart, since -fsanitize would link libubsan, and the header has its own handler.
+    compile_object = [str(compiler), *options, *includes, "-c", str(main), "-o", str(private / "main.o")]
+    for command in (compile_object, [str(compiler), "-shared", str(private / "main.o"), "-o", str(output)]):
+        if (finished := subprocess.run(command, capture_output=True, text=True)).returncode:
+            raise CompileError(f"{source} did not compile for the host:\n{finished.stderr}")
+    binary = cache.Binary(output.read_bytes(), "", cache.digest_inputs(makefile, started))
+    cache.write(entry, binary)
+    return binary
+
+
+class _HostKernel:
+    def __init__(self, source: Source, kernel: str) -> None:
+        with tempfile.TemporaryDirectory() as private:
+            path = Path(private, "kernel.so")
+            path.write_bytes(_compile(source, kernel, Path(private)).image)
+            self._library = ctypes.CDLL(str(path))
+        self._library.host_declare.restype = self._library.host_launch.restype = ctypes.c_char_p
+        self._signature = parse_signatures(f".entry {kernel}({self._library.host_declare().decode()})")[kernel]
+
+    def run(self, launch: Launch, values: Sequence[int | float], reverse: bool) -> None:
+        packed = struct.pack("=" + self._signature.format, *self._signature.convert(launch.resolve(values)))
+        sizes = (launch.blocks, launch.threads, launch.shared_bytes + 1, len(packed))
+        if not all(0 < size <= most for size, most in zip(sizes, (2**31 - 1, 1024, LIMITS.shared_bytes + 1, 4096), strict=True)):
+            raise KernelFault(f"beyond a card's launch limits: {launch}")
+        if fault := self._library.host_launch(launch.blocks, launch.threads, launch.shared_bytes, packed, reverse):
+            raise KernelFault(f"{fault.decode()} in {launch}")
+
+
+_kernels: dict[tuple[Source, str], _HostKernel] = {}
+_in_use: dict[tuple[Source, str], threading.Lock] = defaultdict(threading.Lock)
+
+
+def _aligned_bytes(size: int) -> Array:
+    """Return poisoned memory, aligned as the driver's is."""
+    raw = np.full(size + 256, 0xFF, np.uint8)
+    return raw[-raw.ctypes.data % 256 :][:size]
+
+
+@dataclass(frozen=True)
+class EmulatedArray:
+    """Host memory that layers treat as a device array."""
+
+    data: Array
+    emulator: "Emulator"
+
+
+@dataclass(frozen=True)
+class Emulator:
+    """With `reverse`, blocks and threads run from the last to the first."""
+
+    reverse: bool = False
+    limits: Limits = LIMITS
+
+    def run(self, plan: Plan, values: tuple[int | float, ...], stream: Any) -> None:
+        scratch = [_aligned_bytes(size) for size in plan.scratch]
+        for launch in plan.launches:
+            key = launch.source, launch.kernel
+            with _in_use[key]:
+                if key not in _kernels:
+                    _kernels[key] = _HostKernel(*key)
+                _kernels[key].run(launch, (*values, *(buffer.ctypes.data for buffer in scratch)), self.reverse)
+
+    def upload(self, host: Array) -> EmulatedArray:
+        data = _aligned_bytes(host.nbytes).view(host.dtype).reshape(host.shape)
+        data[...] = host
+        return EmulatedArray(data, self)
+
+    def download(self, array: EmulatedArray) -> Array:
+        return array.data.copy()
+
+    def window(self, array: EmulatedArray, start: int, shape: Shape) -> EmulatedArray:
+        return EmulatedArray(array.data.reshape(-1)[start : start + prod(shape)].reshape(shape), self)
+
+
+class _EmulatedArrays(DeviceLibrary):
+    array_name = "EmulatedArray"
+
+    def accepts(self, kind: type) -> bool:
+        return kind is EmulatedArray
+
+    def view(self, array: EmulatedArray, owner: str, name: str) -> View:
+        return View(array, array.data.shape, array.data.dtype, self, array.data.ctypes.data, array.data.nbytes)
+
+    def runner(self, views: Sequence[View], owner: str) -> Any:
+        return views[0].array.emulator
+
+    def empty(self, runner: Emulator, shape: Shape, dtype: DType) -> EmulatedArray:
+        return EmulatedArray(_aligned_bytes(prod(shape) * dtype.itemsize).view(dtype).reshape(shape), runner)

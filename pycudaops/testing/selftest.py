@@ -1,0 +1,62 @@
+"""Runs every declared case against its layer's NumPy definition, on the GPU or under emulation."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+from pycudaops.core.errors import CompileError, DeviceError
+from pycudaops.runtime import gpuarrays, toolkit
+from pycudaops.runtime.context import Context
+from pycudaops.runtime.registry import KernelRegistry
+from pycudaops.testing.cases import Case, Declaration
+from pycudaops.testing.compare import Device, Mismatch, check_case
+from pycudaops.testing.emulator import Emulator, KernelFault
+
+
+@dataclass(frozen=True)
+class Outcome:
+    layer: str
+    cases: int
+    worst_error: float  # of the cases that passed, as a share of the tolerance
+    where: str
+    failures: list[str]
+
+
+def locate(emulate: bool) -> str:
+    """Return where the self-test would run, or raise `UnavailableError`."""
+    toolkit.find_host_compiler()
+    if emulate:
+        toolkit.find_headers()
+        return "host emulation"
+    context = Context.default()
+    toolkit.choose_target(toolkit.find_nvcc(), context.architecture)
+    return str(context.device.name())
+
+
+def run_case(case: Case, emulate: bool) -> float:
+    """Run `case` twice, under emulation once in each thread order, and return its worst error."""
+    devices: list[Device] = [Emulator(), Emulator(reverse=True)] if emulate else [gpuarrays, gpuarrays]
+    with nullcontext() if emulate else KernelRegistry():
+        return check_case(case, devices)
+
+
+def check_layer(declaration: Declaration, emulate: bool, progress: Callable[[int, int], None]) -> Outcome:
+    where, cases = locate(emulate), list(declaration.cases())
+
+    def attempt(case: Case) -> float | str:
+        try:
+            return run_case(case, emulate)
+        except (Mismatch, KernelFault, CompileError, DeviceError) as error:
+            return f"{case}: {error}"
+
+    errors, failures = [], [] if cases else ["no cases are declared"]
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:  # Most of the time is the compiler's.
+        for done, result in enumerate(pool.map(attempt, cases), 1):
+            if isinstance(result, str):
+                failures.append(result)
+            else:
+                errors.append(result)
+            progress(done, len(cases))
+    return Outcome(declaration.layer.__name__, len(cases), max(errors, default=0), where, failures)
