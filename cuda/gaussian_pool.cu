@@ -136,6 +136,13 @@ pool_direct(const T* __restrict__ in, T* __restrict__ out, Sum alpha, Sum beta,
     const int run = peel(item, g.runs);
     const Bands b = locate(in, out, g, item, run * X::input_step * inner + channel, run * X::outputs * inner + channel);
 
+#if PREFETCH && defined(__CUDA_ARCH__)
+#pragma unroll
+    for (int m = AHEAD + 1; m < Y::inputs; m++) {
+        const int offset = threadIdx.x % X::input_step * inner;
+        if (b.in.holds(m, offset)) asm volatile("prefetch.global.L2 [%0];" ::"l"(b.in.address(m, offset)));
+    }
+#endif
     Filter<Y, Sum, kRunLength> filter{down, b.run};
     pipeline<Y::inputs, AHEAD>(
         [&](int m) { return fetch_run<T, IN_WIDTH>(inner, [&](int offset) { return b.in.read(m, offset); }); },
@@ -150,19 +157,54 @@ pool_direct(const T* __restrict__ in, T* __restrict__ out, Sum alpha, Sum beta,
 
 #else
 
-// A block owns `bands` bands of one strip of columns. Shared memory holds the rows of the small side at the width of
-// the big side: the image between the two filters.
+// A block owns `bands` bands of one strip of columns, and shared memory holds the image between the two filters. The
+// filter down works on flat rows. It touches the bigger array: the input or, with ACROSS_FIRST, the output.
 struct Tile {
     int bands;
-    int pitch;       // of a row in shared memory
-    int margin;      // elements of that row before the strip, for the padding
-    Divisor strips;  // across the image
-    Divisor vectors;  // accesses to the big side that cover a row in shared memory
+    int pitch;        // of a row in shared memory
+    int margin;       // elements of that row before the strip, for the padding
+    Divisor strips;   // across the image
+    Divisor vectors;  // of FLAT_WIDTH elements, that cover a row in shared memory
 };
 
-constexpr int kTileRows = BACKWARD ? Y::inputs : Y::outputs;  // for each band
-constexpr int kBigWidth = BACKWARD ? OUT_WIDTH : IN_WIDTH;
-constexpr int kPiece = kBigWidth * sizeof(Sum) > 16 ? 16 / sizeof(Sum) : kBigWidth;  // of that, in one shared access
+constexpr int kTileRows = ACROSS_FIRST ? Y::inputs : Y::outputs;                       // for each band
+constexpr int kPiece = FLAT_WIDTH * sizeof(Sum) > 16 ? 16 / sizeof(Sum) : FLAT_WIDTH;  // in one shared access
+
+// With STAGED, rows of the output are too poorly aligned for wide stores. Whole rows of adjacent bands are one range
+// of memory, though, so they are gathered in shared memory and leave it as aligned vectors.
+struct Staging {
+    static constexpr int width = 16 / sizeof(T);
+    T* shared;
+    T* global;  // aligned, and at the same place in the range as `shared`
+    int begin, end;
+
+    static __device__ __forceinline__ T* start_of(T* out, const Geometry& g, Index band) {
+        return locate(nullptr, out, g, band, 0, 0).out.first;
+    }
+
+    __device__ __forceinline__ Staging(void* memory, T* out, const Geometry& g, Index first_band, Index end_band) {
+        T* const start = start_of(out, g, first_band);
+        begin = reinterpret_cast<size_t>(start) % 16 / sizeof(T);
+        shared = static_cast<T*>(memory), global = start - begin, end = start_of(out, g, end_band) - global;
+    }
+
+    template <int N>
+    __device__ __forceinline__ void write(const Band<T, 0>& out, int row, int offset, const Sum* values) const {
+        T* const to = shared + (int(out.first - global) + row * out.length + offset);
+#pragma unroll
+        for (int i = 0; i < N; i++)
+            if (out.holds(row, offset + i)) to[i] = T(values[i]);
+    }
+
+    __device__ __forceinline__ void flush() const {
+        const int first = (begin + width - 1) / width * width, last = max(end / width * width, first);
+        for (int i = first + threadIdx.x * width; i < last; i += blockDim.x * width)
+            store<width>(global + i, load<width>(shared + i));
+        const int ragged = threadIdx.x < width ? threadIdx.x : last + threadIdx.x - width;
+        if (threadIdx.x < 2 * width && ragged >= begin && ragged < (threadIdx.x < width ? min(first, end) : end))
+            global[ragged] = shared[ragged];
+    }
+};
 
 extern "C" __global__ void __launch_bounds__(256, RESIDENT_BLOCKS)
 pool_tiled(const T* __restrict__ in, T* __restrict__ out, Sum alpha, Sum beta,
@@ -175,33 +217,45 @@ pool_tiled(const T* __restrict__ in, T* __restrict__ out, Sum alpha, Sum beta,
     const int first_run = peel(block, tile.strips) * int(g.runs.value);
     const Index first_band = Index(block) * tile.bands;
     const unsigned bands = min(Index(tile.bands), all_bands - first_band);
-    const int inner = INNER ? INNER : g.inner, big_step = RUN_X * STRIDE_X * inner;
+    const int inner = INNER ? INNER : g.inner, in_step = X::input_step * inner, out_step = X::outputs * inner;
+    const int flat_step = ACROSS_FIRST ? out_step : in_step;
 
-    // A thread owns one vector of the big side's flat rows, down one band.
+#if STAGED
+    const Staging staging(middle + tile.bands * kTileRows * tile.pitch, out, g, first_band, first_band + bands);
+#endif
+    const auto write = [&](const Bands& b, int row, int offset, const Sum* values) {
+#if STAGED
+        staging.write<OUT_WIDTH>(b.out, row, offset, values);
+#else
+        b.out.write(row, offset, values, {alpha, beta});
+#endif
+    };
+
+    // A thread owns one vector of the flat rows, down one band.
     const auto filter_columns = [&] {
         for (unsigned item = threadIdx.x; item < bands * unsigned(tile.vectors.value); item += blockDim.x) {
             unsigned band = item;
-            const int column = peel(band, tile.vectors) * kBigWidth;
-            const int origin = first_run * big_step - tile.margin + column;
+            const int column = peel(band, tile.vectors) * FLAT_WIDTH;
+            const int origin = first_run * flat_step - tile.margin + column;
             const Bands b = locate(in, out, g, first_band + band, origin, origin);
             Sum* const rows = middle + band * kTileRows * tile.pitch + column;
 
-            Filter<Y, Sum, kBigWidth> filter{down, b.run};
-            Sum input[kBigWidth];
-#if BACKWARD
+            Filter<Y, Sum, FLAT_WIDTH> filter{down, b.run};
+            Sum input[FLAT_WIDTH];
+#if ACROSS_FIRST
 #pragma unroll
             for (int m = 0; m < Y::inputs; m++) {
 #pragma unroll
-                for (int i = 0; i < kBigWidth; i += kPiece)
+                for (int i = 0; i < FLAT_WIDTH; i += kPiece)
                     widen<Sum, kPiece>(load<kPiece>(rows + m * tile.pitch + i), input + i);
-                filter.feed(m, input, [&](int n, const Sum* sums) { b.out.write(n, 0, sums, {alpha, beta}); });
+                filter.feed(m, input, [&](int n, const Sum* sums) { write(b, n, 0, sums); });
             }
 #else
             pipeline<Y::inputs, AHEAD>([&](int m) { return b.in.read(m, 0); }, [&](int m, const auto& fetched) {
-                widen<T, kBigWidth>(fetched, input);
+                widen<T, FLAT_WIDTH>(fetched, input);
                 filter.feed(m, input, [&](int n, const Sum* sums) {
 #pragma unroll
-                    for (int i = 0; i < kBigWidth; i += kPiece)
+                    for (int i = 0; i < FLAT_WIDTH; i += kPiece)
                         store_shared<kPiece>(rows + n * tile.pitch + i, round_to<Sum, kPiece>(sums + i));
                 });
             });
@@ -215,10 +269,9 @@ pool_tiled(const T* __restrict__ in, T* __restrict__ out, Sum alpha, Sum beta,
             unsigned band = item;
             const int channel = kDense ? 0 : peel(band, g.groups) * CHANNELS;
             const int local_run = peel(band, g.runs), run = first_run + local_run;
-            const int origin = run * RUN_X * inner + channel;
-            const Bands b = locate(in, out, g, first_band + band, origin, origin);
-            Sum* const rows = middle + band * kTileRows * tile.pitch + tile.margin + local_run * big_step + channel;
-#if BACKWARD
+            const Bands b = locate(in, out, g, first_band + band, run * in_step + channel, run * out_step + channel);
+            Sum* const rows = middle + band * kTileRows * tile.pitch + tile.margin + local_run * flat_step + channel;
+#if ACROSS_FIRST
             pipeline<kTileRows, AHEAD>(
                 [&](int m) { return fetch_run<T, IN_WIDTH>(inner, [&](int offset) { return b.in.read(m, offset); }); },
                 [&](int m, const auto& fetched) {
@@ -233,17 +286,19 @@ pool_tiled(const T* __restrict__ in, T* __restrict__ out, Sum alpha, Sum beta,
                 const auto fetched = fetch_run<Sum, SHARED_WIDTH>(
                     inner, [&](int offset) { return load<SHARED_WIDTH>(rows + n * tile.pitch + offset); });
                 const auto result = filter_across<Sum, SHARED_WIDTH>(fetched, across, run);
-                scatter_run<OUT_WIDTH>(result.at, inner, [&](int offset, const Sum* values) {
-                    b.out.write(n, offset, values, {alpha, beta});
-                });
+                scatter_run<OUT_WIDTH>(result.at, inner, [&](int offset, const Sum* values) { write(b, n, offset, values); });
             }
 #endif
         }
     };
 
-    BACKWARD ? filter_rows() : filter_columns();
+    ACROSS_FIRST ? filter_rows() : filter_columns();
     __syncthreads();
-    BACKWARD ? filter_columns() : filter_rows();
+    ACROSS_FIRST ? filter_columns() : filter_rows();
+#if STAGED
+    __syncthreads();
+    staging.flush();
+#endif
 }
 
 #endif

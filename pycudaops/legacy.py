@@ -78,10 +78,12 @@ class _LegacyPool:
     def _view(self, array: Any, name: str, shape: Shape) -> View:
         owner, flat = type(self).__name__, (math.prod(shape[:3]), shape[3])
         found = view_neon(array, owner, name) or view(array, owner, name)
-        if found.shape not in (shape, flat):
-            raise ValueError(f"{owner}: {name} has shape {found.shape}, but must be {shape} or {flat}")
+        if found.form.shape not in (shape, flat):
+            raise ValueError(f"{owner}: {name} has shape {found.form.shape}, but must be {shape} or {flat}")
         # Splitting an axis never copies, whatever its stride.
-        return found._replace(shape=shape, array=found.array if found.library else found.array.reshape(shape))
+        return found._replace(
+            form=found.form._replace(shape=shape), host=None if found.form.library else found.host.reshape(shape)
+        )
 
 
 def _sigma(inverse_variance: float) -> float:

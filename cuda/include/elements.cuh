@@ -43,11 +43,7 @@ __device__ __forceinline__ Bits<Element, N> load_input(const Element* from, bool
 
 template <int N, class Element>
 __device__ __forceinline__ void store(Element* to, Bits<Element, N> bits) {
-#if STREAMING
-    __stcs(reinterpret_cast<Bits<Element, N>*>(to), bits);
-#else
     *reinterpret_cast<Bits<Element, N>*>(to) = bits;
-#endif
 }
 
 // Names its instruction, because nvcc splits plain vector stores to shared memory into single words.

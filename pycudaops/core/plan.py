@@ -1,6 +1,6 @@
 """Launch plans: what to run for one call, as plain data that the GPU and the host emulator both execute."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import gcd
 from pathlib import Path
@@ -61,16 +61,11 @@ class Launch(NamedTuple):
     arguments: tuple[Slot | int | float | bytes, ...]
     shared_bytes: int = 0
 
-    def resolve(self, values: Sequence[int | float]) -> list[int | float | bytes]:
-        """Return the arguments, with each slot replaced by its value."""
-        return [values[a.index] if isinstance(a, Slot) else a for a in self.arguments]
-
     def __str__(self) -> str:
         return f"{self.kernel}<<<{self.blocks}, {self.threads}, {self.shared_bytes}>>> from {self.source}"
 
 
-@dataclass(frozen=True, eq=False)
-class Plan:
+class Plan(NamedTuple):
     """The launches of one call, in order, and the size in bytes of each scratch buffer that they use."""
 
     launches: tuple[Launch, ...]

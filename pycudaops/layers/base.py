@@ -1,15 +1,18 @@
 """What all layers share: fixed hyperparameters, and `out = alpha * result + beta * out` on the host or a device."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pycudaops.core.elements import FLOAT_TYPES, Array, DType, Shape, is_float, sum_type
-from pycudaops.core.plan import VECTOR_BYTES, Limits, Plan
+from pycudaops.core.plan import Limits, Plan
 from pycudaops.layers.arguments import Checker
-from pycudaops.runtime.arrays import View, overlap, view
+from pycudaops.runtime.arrays import BoundPlan, Form, Runner, View, common_runner
+
+_CHECKED_CALLS = 256  # kept by each layer
 
 
 class Operands(NamedTuple):
@@ -25,12 +28,28 @@ class Operands(NamedTuple):
     limits: Limits
 
 
+class Task(NamedTuple):
+    """What a layer makes of a call whose inputs it has accepted. It must not refer to the layer."""
+
+    inputs: Mapping[str, Form]
+    shape: Shape  # of the result, which has the type and kind of the first input
+    definition: Callable[..., Array]  # from NumPy inputs to a new array, not yet rounded
+    planner: Callable[[Operands], Plan]
+
+
+class _Checked(NamedTuple):
+    task: Task
+    runner: Runner | None = None  # None on the host
+    queue: BoundPlan | None = None  # None if there is nothing to write
+
+
 class Layer:
     """A subclass keeps each constructor argument in an attribute of the same name, and never changes it."""
 
     def __init__(self) -> None:
         self._name = type(self).__name__
         self._check = Checker(self._name)
+        self._checked: dict[Hashable, _Checked] = {}
 
     @classmethod
     def _own_class(cls) -> Any:
@@ -51,81 +70,100 @@ class Layer:
             raise AttributeError(f"{self._name}: {name} cannot be changed. Make a new layer")
         object.__setattr__(self, name, value)
 
-    def _require_float(self, name: str, array: View) -> None:
+    def _require_float(self, name: str, array: Form) -> None:
         if not is_float(array.dtype):
             raise TypeError(f"{self._name}: {name} has type {array.dtype}, but must be one of {', '.join(FLOAT_TYPES)}")
 
-    def _scalars(self, alpha: Any, beta: Any, out: Any) -> tuple[float, float]:
-        if type(alpha) is not float or type(beta) is not float:
-            alpha, beta = self._check.real("alpha", alpha), self._check.real("beta", beta)
-        if beta != 0 and out is None:
-            raise ValueError(self._check.complaint("beta", beta, "0 when there is no `out` to add to"))
-        return alpha, beta
-
-    def _view_out(self, out: Any, inputs: dict[str, View], shape: Shape, dtype: DType) -> View:
-        target = view(out, self._name, "out")
-        if target.dtype != dtype:
-            raise TypeError(f"{self._name}: out has type {target.dtype}, but must be {dtype}")
-        if target.shape != shape:
-            raise ValueError(f"{self._name}: out has shape {target.shape}, but must be {shape}")
-        for name, source in inputs.items():
-            if (source.library is None) != (target.library is None):
-                host, device = (name, "out") if source.library is None else ("out", name)
-                raise TypeError(
-                    f"{self._name}: {host} is on the host and {device} is on a device, but they must be on the "
-                    "same side. Copy one with gpuarray.to_gpu() or .get()"
-                )
-            if overlap(source, target):
-                raise ValueError(f"{self._name}: out overlaps {name}, but must be separate memory")
-        if target.library is None and not target.array.flags.writeable:
-            raise ValueError(f"{self._name}: out is read-only, but must be writable")
-        return target
-
-    def _compute(
+    def _call(
         self,
-        inputs: dict[str, View],
-        shape: Shape,
-        out: Any,
+        describe: Callable[..., Task],
+        option: Hashable,
+        inputs: tuple[View, ...],
+        target: View | None,
         alpha: float,
         beta: float,
-        definition: Callable[..., Array],
-        planner: Callable[[Operands], Plan],
     ) -> Any:
-        """Produce one result of `shape`, with the type and kind of the first input.
+        """Compute one result into `target`, or return it as a new array.
 
-        `definition` maps NumPy inputs to a new array, not yet rounded. `planner` must cache its plans.
+        `describe(layer, option, blend, *forms)` checks the inputs, and runs only for forms that are new. Calls on small
+        arrays spend their time here, so all that can be is left to that first call.
         """
-        views = list(inputs.values())
-        dtype, library, stream = views[0].dtype, views[0].library, views[0].stream
-        target = None if out is None else self._view_out(out, inputs, shape, dtype)
-        blend = alpha != 1 or beta != 0
+        if type(alpha) is not float or type(beta) is not float:
+            alpha, beta = self._check.real("alpha", alpha), self._check.real("beta", beta)
+        if beta and target is None:
+            raise ValueError(self._check.complaint("beta", beta, "0 when there is no `out` to add to"))
+        key: tuple[Any, ...] = (describe, option, alpha != 1 or beta != 0, target and target.form)
+        addresses: tuple[int, ...] = ()
+        overlaps = False
+        for form, _, address, end, _ in inputs:
+            key += (form,)
+            addresses += (address,)
+            if target and address < target.end and target.address < end and address != end:
+                overlaps = True
+        task, runner, queue = self._checked.get(key) or self._check_call(key)
+        if runner is None:
+            return self._call_on_host(task, inputs, target, alpha, beta)
 
-        if library is None:
-            host = np.empty(shape, dtype) if target is None else target.array
-            if host.size:
-                with np.errstate(all="ignore"):  # Infinities and NaN are data, as they are on the device.
-                    result = definition(*(np.asarray(source.array) for source in views))
-                    if blend:
-                        result = alpha * result.astype(sum_type(dtype))
-                    if beta != 0:
-                        result += beta * host.astype(sum_type(dtype))
-                    host[...] = result
-            return host if out is None else out
-
+        result = None
         if target is None:
-            runner = library.runner(views, self._name)
-            out = library.empty(runner, shape, dtype)
-            views.append(library.view(out, self._name, "out"))
-        else:
-            views.append(target)
-            runner = library.runner(views, self._name)
-        if views[-1].nbytes:
-            shapes, addresses, alignments = [], [], []
-            for array in views:
-                shapes.append(array.shape)
-                addresses.append(array.address)
-                bits = array.address | VECTOR_BYTES
-                alignments.append(bits & -bits)
-            plan = planner(Operands(tuple(shapes), tuple(alignments), dtype, blend, runner.limits))
-            runner.run(plan, (*addresses, alpha, beta), stream)
+            _, dtype, library, *_ = inputs[0].form
+            assert library is not None
+            result = library.empty(runner, task.shape, dtype)
+            target = library.view(result, self._name, "out")
+        if queue:
+            if overlaps:
+                raise self._overlap_error(task)
+            queue((*addresses, target.address), (alpha, beta), inputs[0].stream)
+        return result
+
+    def _overlap_error(self, task: Task) -> ValueError:
+        return ValueError(f"{self._name}: out overlaps {' or '.join(task.inputs)}, but must be separate memory")
+
+    def _check_call(self, key: tuple[Any, ...]) -> _Checked:
+        describe, option, blend, out, *forms = key
+        task: Task = describe(self, option, blend, *forms)
+        first = forms[0]
+        result: Form = out or Form(task.shape, first.dtype, first.library)
+        if result.dtype != first.dtype:
+            raise TypeError(f"{self._name}: out has type {result.dtype}, but must be {first.dtype}")
+        if result.shape != task.shape:
+            raise ValueError(f"{self._name}: out has shape {result.shape}, but must be {task.shape}")
+        sides = {form.library is None: name for name, form in {"out": result, **task.inputs}.items()}
+        if len(sides) > 1:
+            raise TypeError(
+                f"{self._name}: {sides[True]} is on the host and {sides[False]} is on a device, but they must be on "
+                "the same side. Copy one with gpuarray.to_gpu() or .get()"
+            )
+
+        checked, arrays = _Checked(task), (*forms, result)
+        if first.library is not None:
+            owner = common_runner(arrays, self._name)
+            runner = owner or first.library.default_runner()
+            shapes, alignments = zip(*((form.shape, form.alignment) for form in arrays), strict=True)
+            operands = Operands(shapes, alignments, first.dtype, blend, runner.limits)
+            checked = _Checked(task, runner, runner.bind(task.planner(operands)) if prod(task.shape) else None)
+            if owner is None:
+                return checked  # The default can differ next time.
+        if len(self._checked) >= _CHECKED_CALLS:
+            self._checked.clear()
+        self._checked[key] = checked
+        return checked
+
+    def _call_on_host(
+        self, task: Task, inputs: tuple[View, ...], target: View | None, alpha: float, beta: float
+    ) -> Array:
+        arrays, dtype = [source.host for source in inputs], inputs[0].form.dtype
+        out: Array = np.empty(task.shape, dtype) if target is None else target.host
+        if not out.flags.writeable:
+            raise ValueError(f"{self._name}: out is read-only, but must be writable")
+        if any(np.shares_memory(array, out) for array in arrays):
+            raise self._overlap_error(task)
+        if out.size:
+            with np.errstate(all="ignore"):  # Infinities and NaN are data, as they are on the device.
+                result = task.definition(*arrays)
+                if alpha != 1 or beta:
+                    result = alpha * result.astype(sum_type(dtype))
+                if beta:
+                    result += beta * out.astype(sum_type(dtype))
+                out[...] = result
         return out

@@ -76,7 +76,6 @@ class GaussianPool(ImageLayer):
             for i in range(2)
         )
         self._resampling = Pooling(self._down, self._across)
-        self._input_shape: Shape | None = None
 
     def _check_padding(self, name: str, ends: Any) -> tuple[int, int]:
         return self._check.pair(name, ends, lambda name, size: self._check.integer(name, size, least=0))
@@ -90,10 +89,9 @@ class GaussianPool(ImageLayer):
             raise ValueError(f"{self._name}: {name} has sides {rows, columns}, but needs pixels to {self.padding_mode}")
         return sides
 
-    def _remember(self, input_shape: Shape) -> None:
-        self._input_shape = input_shape
-
     def _default_input_shape(self, dy: Shape) -> Shape:
         if self._input_shape is None:
-            raise ValueError(f"{self._name}: bprop needs the input's shape: give input_shape or out, or call fprop first")
+            raise ValueError(
+                f"{self._name}: bprop needs the input's shape: give input_shape or out, or call fprop first"
+            )
         return self._input_shape

@@ -1,14 +1,15 @@
 """The base of layers that resample images linearly, in any of the three layouts."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from functools import lru_cache, partial
 from math import prod
 from typing import Any, NamedTuple, Protocol
 
 from pycudaops.core.elements import Array, Shape
 from pycudaops.core.plan import PLAN_CACHE_SIZE, Plan, Slot
-from pycudaops.layers.base import Layer, Operands
-from pycudaops.runtime.arrays import View, view
+from pycudaops.layers.base import Layer, Operands, Task
+from pycudaops.runtime.arrays import Form, view
 
 ROW_AXIS = {"NCHW": 2, "NHWC": 1, "CHWN": 1}
 """For each layout, the axis of the rows. The columns follow it."""
@@ -39,7 +40,7 @@ class Images(NamedTuple):
         return prod(self)
 
 
-class Resampling(Protocol):
+class Resampling(Hashable, Protocol):
     """The mathematics of an image layer: hashable, stateless, and in terms of `Images`."""
 
     def forward(self, x: Array) -> Array: ...
@@ -61,6 +62,7 @@ class ImageLayer(Layer, ABC):
     def __init__(self, layout: str) -> None:
         super().__init__()
         self.layout = self._check.choice("layout", layout, ROW_AXIS)
+        self._input_shape: Shape | None = None  # of the last `fprop`
 
     @abstractmethod
     def _output_sides(self, name: str, rows: int, columns: int) -> tuple[int, int]:
@@ -70,11 +72,8 @@ class ImageLayer(Layer, ABC):
     def _default_input_shape(self, dy: Shape) -> Shape:
         """Return the shape of the input, for a `bprop` that was not told it."""
 
-    def _check_input_type(self, x: View, blend: bool) -> None:
+    def _check_input_type(self, x: Form, blend: bool) -> None:
         self._require_float("x", x)
-
-    def _remember(self, input_shape: Shape) -> None:
-        """Keep what `bprop` needs from a training `fprop`."""
 
     def _sides(self, name: str, shape: Shape) -> Shape:
         if len(shape) != 4:
@@ -89,23 +88,13 @@ class ImageLayer(Layer, ABC):
     def _output_shape(self, name: str, shape: Shape) -> Shape:
         return self._with_sides(shape, self._output_sides(name, *self._sides(name, shape)))
 
-    def fprop(
-        self, x: Any, *, out: Any = None, alpha: float = 1.0, beta: float = 0.0, inference: bool = False
-    ) -> Any:
+    def fprop(self, x: Any, *, out: Any = None, alpha: float = 1.0, beta: float = 0.0, inference: bool = False) -> Any:
         """Return `out = alpha * layer(x) + beta * out`. With `inference`, nothing is kept for `bprop`."""
-        source = view(x, self._name, "x")
-        alpha, beta = self._scalars(alpha, beta, out)
-        self._check_input_type(source, alpha != 1 or beta != 0)
-        shape = self._output_shape("x", source.shape)
-
-        def definition(x: Array) -> Array:
-            return self._resampling.forward(x.reshape(Images.of(x.shape, self.layout))).reshape(shape)
-
-        planner = partial(_plan, self._resampling, self.layout, False)
-        result = self._compute({"x": source}, shape, out, alpha, beta, definition, planner)
-        if not inference:
-            self._remember(source.shape)
-        return result
+        source, target = view(x, self._name, "x"), None if out is None else view(out, self._name, "out")
+        result = self._call(ImageLayer._forward, None, (source,), target, alpha, beta)
+        if not inference and self._input_shape is not source.form.shape:
+            self._input_shape = source.form.shape
+        return result if out is None else out
 
     def bprop(
         self, dy: Any, *, out: Any = None, alpha: float = 1.0, beta: float = 0.0, input_shape: Shape | None = None
@@ -114,23 +103,33 @@ class ImageLayer(Layer, ABC):
 
         The input's shape comes from `input_shape`, else `out`, else the last `fprop`.
         """
-        source = view(dy, self._name, "dy")
-        alpha, beta = self._scalars(alpha, beta, out)
-        self._require_float("dy", source)
-        target = None if out is None else view(out, self._name, "out")
+        source, target = view(dy, self._name, "dy"), None if out is None else view(out, self._name, "out")
         if input_shape is not None:
-            name, shape = "input_shape", self._check.shape("input_shape", input_shape)
+            origin = "input_shape", self._check.shape("input_shape", input_shape)
         elif target is not None:
-            name, shape = "out", target.shape
+            origin = "out", target.form.shape
         else:
-            name, shape = "the input", self._default_input_shape(source.shape)
-        if source.shape != (expected := self._output_shape(name, shape)):
-            raise ValueError(f"{self._name}: dy has shape {source.shape}, but must be {expected}, as {name} is {shape}")
-
-        def definition(dy: Array) -> Array:
-            images = dy.reshape(Images.of(dy.shape, self.layout))
-            return self._resampling.backward(images, *self._sides(name, shape)).reshape(shape)
-
-        planner = partial(_plan, self._resampling, self.layout, True)
-        result = self._compute({"dy": source}, shape, target, alpha, beta, definition, planner)
+            origin = "the input", self._default_input_shape(source.form.shape)
+        result = self._call(ImageLayer._backward, origin, (source,), target, alpha, beta)
         return result if out is None else out
+
+    def _forward(self, _: None, blend: bool, x: Form) -> Task:
+        self._check_input_type(x, blend)
+        shape, resampling, images = (
+            self._output_shape("x", x.shape),
+            self._resampling,
+            Images.of(x.shape, self.layout),
+        )
+        planner = partial(_plan, resampling, self.layout, False)
+        return Task({"x": x}, shape, lambda x: resampling.forward(x.reshape(images)).reshape(shape), planner)
+
+    def _backward(self, origin: tuple[str, Shape], blend: bool, dy: Form) -> Task:
+        self._require_float("dy", dy)
+        name, shape = origin
+        if dy.shape != (expected := self._output_shape(name, shape)):
+            raise ValueError(f"{self._name}: dy has shape {dy.shape}, but must be {expected}, as {name} is {shape}")
+        resampling, images, sides = (self._resampling, Images.of(dy.shape, self.layout), self._sides(name, shape))
+        planner = partial(_plan, resampling, self.layout, True)
+        return Task(
+            {"dy": dy}, shape, lambda dy: resampling.backward(dy.reshape(images), *sides).reshape(shape), planner
+        )

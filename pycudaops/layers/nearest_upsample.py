@@ -8,12 +8,11 @@ from pycudaops.core.magic import divisor
 from pycudaops.core.plan import VECTOR_BYTES, Launch, Plan, Source, ceil_div, needs_wide_index, vector_width
 from pycudaops.layers.base import Operands
 from pycudaops.layers.image import ALPHA, BETA, IN, OUT, ImageLayer, Images
-from pycudaops.runtime.arrays import View
+from pycudaops.runtime.arrays import Form
 
 _UNSIGNED = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "unsigned long long"}
-_THREADS = 256
+_THREADS = 512
 _MAX_UNROLLED_SCALE = 16
-TUNE: dict = {}
 
 
 class Repetition(NamedTuple):
@@ -32,13 +31,13 @@ class Repetition(NamedTuple):
         dtype = operands.dtype
         small, big = (result, source) if backward else (source, result)
         accesses = self._backward_accesses(small, operands) if backward else self._forward_accesses(small, operands)
-        # Narrow accesses need more of them in flight.
-        rows = VECTOR_BYTES // (accesses["WIDTH"] * dtype.itemsize) if backward else 2
-        rows = TUNE.get("rows", min(rows, 4))
-        threads = TUNE.get("threads", _THREADS)
+        # Narrow accesses to the big side need more of them in flight, and wide ones do best in memory's own order.
+        access_bytes = accesses["PIECE" if backward else "WIDTH"] * dtype.itemsize
+        rows = 1 if access_bytes >= 8 else 4 if backward else 2
         vectors, all_rows = result.length // accesses["WIDTH"], small.outer * small.rows
         items = vectors * ceil_div(all_rows, rows)
-        defines = accesses | {
+        defines: dict[str, int | str] = {
+            **accesses,
             "ELEMENT": FLOAT_TYPES[dtype.name] if backward or operands.blend else _UNSIGNED[dtype.itemsize],
             "BACKWARD": backward,
             "BLEND": operands.blend,
@@ -46,12 +45,11 @@ class Repetition(NamedTuple):
             "SCALE_X": self.scale_x,
             "ROWS": rows,
             "WIDE_INDEX": needs_wide_index(big.size),
-            "STREAMING": TUNE.get("streaming", 0),
         }
         arguments = (IN, OUT, ALPHA, BETA, items, all_rows, small.length, divisor(vectors), divisor(small.inner))
         kernel = "upsample_backward" if backward else "upsample_forward"
         code = Source.of("nearest_upsample.cu", defines)
-        return Plan((Launch(code, kernel, ceil_div(items, threads), threads, arguments),))
+        return Plan((Launch(code, kernel, ceil_div(items, _THREADS), _THREADS, arguments),))
 
     def _forward_accesses(self, small: Images, operands: Operands) -> dict[str, int]:
         itemsize, (in_alignment, out_alignment) = operands.dtype.itemsize, operands.alignments
@@ -69,7 +67,7 @@ class Repetition(NamedTuple):
             width = vector_width(itemsize, min(in_alignment, out_alignment), small.inner)
             return {"FLAT": False, "WIDTH": width, "PIECE": width}
         # The results of one load, so that a warp's loads are adjacent.
-        per_load = max(VECTOR_BYTES // itemsize // gcd(self.scale_x, VECTOR_BYTES), 1) * TUNE.get("loads", 1)
+        per_load = max(VECTOR_BYTES // itemsize // gcd(self.scale_x, VECTOR_BYTES), 1)
         width = vector_width(itemsize, out_alignment, small.columns, per_load)
         return {"FLAT": True, "WIDTH": width, "PIECE": vector_width(itemsize, in_alignment, width * self.scale_x)}
 
@@ -86,7 +84,7 @@ class NearestUpsample(ImageLayer):
         self.scale = self._check.pair("scale", scale, self._check.integer)
         self._resampling = Repetition(*self.scale)
 
-    def _check_input_type(self, x: View, blend: bool) -> None:
+    def _check_input_type(self, x: Form, blend: bool) -> None:
         if blend or x.dtype.kind not in "biu":
             self._require_float("x", x)
 

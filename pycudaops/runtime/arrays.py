@@ -1,25 +1,16 @@
 """The seam between layers and array libraries. To support another library, subclass `DeviceLibrary`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
 from pycudaops.core.elements import DType, Shape
-from pycudaops.core.plan import Limits, Plan
+from pycudaops.core.plan import VECTOR_BYTES, Limits, Plan
 
-
-class View(NamedTuple):
-    """What a layer knows of an array. `library` is None for a NumPy array, which has no address or stream."""
-
-    array: Any
-    shape: Shape
-    dtype: DType
-    library: "DeviceLibrary | None" = None
-    address: int = 0
-    nbytes: int = 0
-    stream: Any = None
+BoundPlan = Callable[[tuple[int, ...], tuple[float, ...], Any], None]
+"""Queues a plan, given the addresses and scalars that its slots refer to, and a stream."""
 
 
 class Runner(Protocol):
@@ -28,18 +19,38 @@ class Runner(Protocol):
     @property
     def limits(self) -> Limits: ...
 
-    def run(self, plan: Plan, values: tuple[int | float, ...], stream: Any) -> None: ...
+    def bind(self, plan: Plan) -> BoundPlan: ...
+
+
+class Form(NamedTuple):
+    """All that checks and plans may know of an array. Calls on arrays of equal forms are checked only once."""
+
+    shape: Shape
+    dtype: DType
+    library: "DeviceLibrary | None" = None  # None for a NumPy array
+    runner: Runner | None = None  # also None for an empty device array, which belongs nowhere
+    alignment: int = VECTOR_BYTES
+
+
+class View(NamedTuple):
+    """An array as a layer sees it: the NumPy array itself, or a range of device memory and the stream that uses it."""
+
+    form: Form
+    host: Any = None
+    address: int = 0
+    end: int = 0
+    stream: Any = None
 
 
 class DeviceLibrary(ABC):
-    """One kind of device array. Defining a subclass with `array_name` is what makes layers accept that kind."""
+    """One kind of device array. Defining a subclass is what makes layers accept that kind."""
 
-    array_name: ClassVar[str]
     known: ClassVar[list["DeviceLibrary"]] = []
+    instance: ClassVar[Any]
 
     def __init_subclass__(cls) -> None:
-        if "array_name" in vars(cls):
-            DeviceLibrary.known.append(cls())
+        cls.instance = cls()
+        DeviceLibrary.known.append(cls.instance)
 
     @abstractmethod
     def accepts(self, kind: type) -> bool:
@@ -50,12 +61,16 @@ class DeviceLibrary(ABC):
         """Describe `array`, or raise an error about argument `name` of `owner` if kernels cannot use it."""
 
     @abstractmethod
-    def runner(self, views: Sequence[View], owner: str) -> Runner:
-        """Return where a call on `views` runs."""
+    def default_runner(self) -> Runner:
+        """Return where a call runs if all its arrays are empty."""
 
     @abstractmethod
     def empty(self, runner: Any, shape: Shape, dtype: DType) -> Any:
-        """Allocate a result."""
+        """Allocate a result, aligned to VECTOR_BYTES."""
+
+    def describe(self, shape: Shape, dtype: DType, runner: Runner | None, address: int, size: int) -> View:
+        bits = address | VECTOR_BYTES
+        return View(Form(shape, dtype, self, runner, bits & -bits), None, address, address + size)
 
 
 _libraries: dict[type, DeviceLibrary] = {}
@@ -78,15 +93,17 @@ def view(array: Any, owner: str, name: str) -> View:
         if isinstance(array, View):
             return array
         if isinstance(array, np.ndarray):
-            return View(array, array.shape, array.dtype)
+            return View(Form(array.shape, array.dtype), np.asarray(array))
         library = device_library(array)
     if library is None:
         raise TypeError(f"{owner}: {name} is a {type(array).__name__}, but must be a NumPy array or a GPUArray")
     return library.view(array, owner, name)
 
 
-def overlap(a: View, b: View) -> bool:
-    """Whether two arrays of the same side, host or device, share an element."""
-    if a.library is None:
-        return np.shares_memory(a.array, b.array)
-    return a.address < b.address + b.nbytes and b.address < a.address + a.nbytes and a.nbytes > 0 < b.nbytes
+def common_runner(forms: Iterable[Form], owner: str) -> Any:
+    """Return the runner that the arrays share, or None if they are all empty."""
+    runners = {form.runner for form in forms} - {None}
+    if len(runners) > 1:
+        places = " and ".join(sorted(map(str, runners)))
+        raise ValueError(f"{owner}: the arrays are in {places}, but must all be in one. Copy them to one of these")
+    return next(iter(runners), None)

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -45,13 +46,16 @@ def entry_for(source: Source, compiler: Path, *settings: object) -> Path:
     return folder() / f"{_digest(repr(key).encode())}.bin"
 
 
-def digest_inputs(makefile: Path, started: float) -> dict[str, str]:
-    """Digest the files that a compiler's `-MD` listed. One edited since `started` gets a digest that nothing has."""
-    _, _, names = makefile.read_text().replace("\\\n", " ").partition(": ")
-    paths = [Path(re.sub(r"\\([ #])|\$(\$)", r"\1\2", name)) for name in re.findall(r"(?:\\ |\S)+", names)]
+def digest_inputs(folder: Path, started: float) -> dict[str, str]:
+    """Digest every file that the preprocessor entered, going by the output that a compiler kept in `folder`.
+
+    A file edited since the compiler `started` gets a digest that nothing has.
+    """
+    markers = (re.findall(rb'^# 1 "([^<].*)" 1', kept.read_bytes(), re.MULTILINE) for kept in folder.glob("*.ii"))
+    paths = {Path(os.fsdecode(name)) for names in markers for name in names}
     return {
-        str(path): "" if started < path.stat().st_mtime <= makefile.stat().st_mtime else _digest(path.read_bytes())
-        for path in paths[1:]  # The first is a temporary file that only includes the source.
+        str(path): "" if started < path.stat().st_mtime <= time.time() else _digest(path.read_bytes())
+        for path in sorted(paths)
     }
 
 

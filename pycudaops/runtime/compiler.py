@@ -22,7 +22,6 @@ class Module(NamedTuple):
 
 
 def _check(source: Source) -> None:
-    # nvcc hands its options to a shell, and splits them at commas.
     for name, value in source.defines:
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             raise ValueError(f"KernelRegistry: defines has the name {name!r}, but names must be C identifiers")
@@ -37,11 +36,11 @@ def _check(source: Source) -> None:
 def _compile(source: Source, nvcc: Path, target: toolkit.Target, private: Path) -> tuple[Any, cache.Binary]:
     import pycuda.compiler
 
-    cuda = driver.load()
-    makefile, started = private / "inputs.d", time.time()
+    cuda, started = driver.load(), time.time()
     # Including the file, and not pasting it, makes errors name it and lets it find the headers beside it.
-    text = f'#include "{source.path}"\n'
-    options = [*OPTIONS, *source.options, "--keep", "--keep-dir", str(private), "-MD", "-MF", str(makefile)]
+    # Defines are text too. As options they would reach nvcc's shell, and CUDA's implicit headers, which use `T`.
+    text = "".join(f"#define {name} {value}\n" for name, value in source.defines) + f'#include "{source.path}"\n'
+    options = [*OPTIONS, "--keep", "--keep-dir", str(private)]
     common = {"nvcc": str(nvcc), "options": options, "no_extern_c": True, "cache_dir": str(private)}
     try:
         if target.ptx:
@@ -56,7 +55,7 @@ def _compile(source: Source, nvcc: Path, target: toolkit.Target, private: Path) 
         output = "".join(os.fsdecode(stream) for stream in (error.stdout, error.stderr) if stream)
         raise CompileError(f"{source} did not compile:\n{output}") from None
     declarations = "\n".join(re.findall(r"\.entry[^)]*\)", ptx))
-    return loaded, cache.Binary(image, declarations, cache.digest_inputs(makefile, started))
+    return loaded, cache.Binary(image, declarations, cache.digest_inputs(private, started))
 
 
 def load_module(source: Source, architecture: int) -> Module:

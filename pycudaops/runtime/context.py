@@ -1,5 +1,6 @@
 """CUDA contexts: which one owns an address, how to make it current, and the memory allocated in it."""
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from pycudaops.core.errors import DeviceError, OutOfMemoryError
 from pycudaops.core.plan import Limits
 from pycudaops.runtime import driver, libcuda
 
-_contexts: dict[int, "Context"] = {}
+_contexts: dict[int | None, "Context"] = {}
 _contexts_lock = threading.RLock()
 _this_thread = threading.local()
 
@@ -43,13 +44,15 @@ def _wrapper_for(handle: int) -> Any:
 class Context:
     """One live CUDA context. Get it from `Context.of`."""
 
-    def __init__(self, handle: int, unique: int) -> None:
+    def __init__(self, handle: int, unique: int | None) -> None:
         self.handle, self.unique = handle, unique
         self.cuda = driver.load()
         with driver.translated_errors():
             self._wrapper = driver.keep_for_good(_wrapper_for(handle))
-        with self.current():
-            self.device = self.cuda.Context.get_device()
+            with self._pushed():
+                # No call on a handle is safe once its context is gone, but asking who owns an address is.
+                self._witness = int(driver.keep_for_good(self.cuda.mem_alloc(1)))
+                self.device = self.cuda.Context.get_device()
             major, minor = self.device.compute_capability()
             self.architecture: int = 10 * major + minor
             self.limits = Limits(self.device.multiprocessor_count, self.device.max_shared_memory_per_block_optin)
@@ -64,16 +67,14 @@ class Context:
         return context
 
     @staticmethod
-    def handle_owning(address: int) -> int:
-        if driver.forked:
-            raise DeviceError(driver.FORK_ADVICE)
+    def owning(address: int) -> "Context":
+        driver.load()
         handle = libcuda.pointer_context(address)
         if handle is None:
             raise DeviceError(
-                f"address {address:#x} is in no live context: its memory was freed, its context was destroyed, "
-                f"or this process was forked. {driver.FORK_ADVICE}"
+                f"address {address:#x} is in no live context: its memory was freed, or its context is gone"
             )
-        return handle
+        return Context.of(handle)
 
     @staticmethod
     def default() -> "Context":
@@ -81,18 +82,28 @@ class Context:
         with driver.translated_errors():
             return Context.of((driver.load().Context.get_current() or primary_wrapper(0)).handle)
 
+    def is_alive(self) -> bool:
+        handle = None if driver.forked else libcuda.pointer_context(self._witness)
+        return handle is not None and libcuda.context_id(handle) == self.unique
+
+    def require_alive(self) -> None:
+        if not self.is_alive():
+            raise DeviceError(driver.FORK_ADVICE if driver.forked else "the arrays are in no live context: it is gone")
+
     @contextmanager
     def current(self) -> Iterator[None]:
         """Make this context current, for PyCUDA and the driver, and raise PyCUDA's errors as ours."""
-        with driver.translated_errors():
-            self._wrapper.push()
-            try:
-                yield
-            finally:
-                self.cuda.Context.pop()
+        self.require_alive()
+        with driver.translated_errors(), self._pushed():
+            yield
 
-    def __str__(self) -> str:
-        return f"context {self.unique} on {self.device.name()}"
+    @contextmanager
+    def _pushed(self) -> Iterator[None]:
+        self._wrapper.push()
+        try:
+            yield
+        finally:
+            self.cuda.Context.pop()
 
 
 class Allocation:
@@ -115,9 +126,9 @@ class Allocation:
     def __del__(self) -> None:
         if self.memory is None:
             return
-        handle = None if driver.forked else libcuda.pointer_context(self.address)
-        if handle is not None and libcuda.context_id(handle) == self.context.unique:
+        if not sys.is_finalizing() and self.context.is_alive():
             with self.context.current():
                 del self.memory
         else:
-            driver.keep_for_good(self.memory)  # It went with its context, and the address may be another's by now.
+            # It goes with the process, or went with its context, and then the address may be another's by now.
+            driver.keep_for_good(self.memory)

@@ -1,7 +1,6 @@
 """PyCUDA's `GPUArray`, and neon's tensors, which also hold PyCUDA's memory."""
 
 import sys
-from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -9,40 +8,42 @@ import numpy as np
 
 from pycudaops.core.elements import Array, DType, Shape
 from pycudaops.runtime import driver
-from pycudaops.runtime.arrays import DeviceLibrary, View
+from pycudaops.runtime.arrays import DeviceLibrary, View, view
 from pycudaops.runtime.context import Context
 from pycudaops.runtime.launcher import Launcher
 
 
-def _address(array: Any, contiguous: bool, itemsize: int, owner: str, name: str) -> int:
-    if not contiguous:
-        raise ValueError(
-            f"{owner}: {name} has shape {array.shape} and strides {array.strides}, but must be C-contiguous. "
-            f"Copy it first, for example with gpuarray.to_gpu(np.ascontiguousarray({name}.get()))"
-        )
-    address = int(array.gpudata or 0)
-    if address % itemsize:
-        raise ValueError(f"{owner}: {name} starts at {address:#x}, but must start at a multiple of {itemsize}")
-    return address
-
-
 class GPUArrays(DeviceLibrary):
-    array_name = "GPUArray"
-
     def accepts(self, kind: type) -> bool:
         module = sys.modules.get("pycuda.gpuarray")
         return module is not None and issubclass(kind, module.GPUArray)
 
     def view(self, array: Any, owner: str, name: str) -> View:
-        address = _address(array, array.flags.c_contiguous, array.itemsize, owner, name)
-        return View(array, array.shape, array.dtype, self, address, array.nbytes)
+        # Asking the driver who owns an address takes a microsecond, so the answer stays on the array, as its flags do.
+        known: View | None = array.__dict__.get("_pycudaops_view")
+        if (
+            known is None
+            or known.address != int(array.gpudata or 0)
+            or known.form.shape is not array.shape
+            or known.form.dtype is not array.dtype
+        ):
+            known = self.inspect(array, array.shape, array.dtype, array.flags.c_contiguous, owner, name)
+            array._pycudaops_view = known
+        return known
 
-    def runner(self, views: Sequence[View], owner: str) -> Launcher:
-        handles = {Context.handle_owning(view.address) for view in views if view.nbytes}
-        if len(handles) > 1:
-            places = " and ".join(sorted(str(Context.of(handle)) for handle in handles))
-            raise ValueError(f"{owner}: the arrays are in {places}, but must all be in one. Copy them to one device")
-        return Launcher.of(Context.of(handles.pop()) if handles else Context.default())
+    def inspect(self, array: Any, shape: Shape, dtype: DType, contiguous: bool, owner: str, name: str) -> View:
+        if not contiguous:
+            raise ValueError(
+                f"{owner}: {name} has shape {shape} and strides {array.strides}, but must be C-contiguous. "
+                f"Copy it first, for example with gpuarray.to_gpu(np.ascontiguousarray({name}.get()))"
+            )
+        address, size = int(array.gpudata or 0), prod(shape) * dtype.itemsize
+        if address % dtype.alignment:
+            raise ValueError(f"{owner}: {name} starts at {address:#x}, but must be aligned to {dtype.alignment} bytes")
+        return self.describe(shape, dtype, Launcher.of(Context.owning(address)) if size else None, address, size)
+
+    def default_runner(self) -> Launcher:
+        return Launcher.of(Context.default())
 
     def empty(self, runner: Launcher, shape: Shape, dtype: DType) -> Any:
         import pycuda.gpuarray
@@ -59,25 +60,26 @@ class GPUArrays(DeviceLibrary):
 def view_neon(tensor: Any, owner: str, name: str) -> View | None:
     """Describe a tensor of either of neon's backends, or return None for anything else."""
     if isinstance(data := getattr(tensor, "_tensor", None), np.ndarray):
-        return View(data, data.shape, data.dtype)
+        return view(data, owner, name)
     if not (hasattr(tensor, "gpudata") and hasattr(tensor, "backend")):
         return None
     shape, dtype = tuple(map(int, tensor.shape)), np.dtype(tensor.dtype)
-    address = _address(tensor, tensor.is_contiguous, dtype.itemsize, owner, name)
-    return View(tensor, shape, dtype, GPUArrays(), address, prod(shape) * dtype.itemsize, tensor.backend.stream)
+    found: View = GPUArrays.instance.inspect(tensor, shape, dtype, tensor.is_contiguous, owner, name)
+    return found._replace(stream=tensor.backend.stream)
 
 
 def allocate(shape: Shape, dtype: DType) -> Any:
     """Return a new `GPUArray` in the current context."""
-    return GPUArrays().empty(Launcher.of(Context.default()), shape, dtype)
+    return GPUArrays.instance.empty(GPUArrays.instance.default_runner(), shape, dtype)
 
 
-def upload(host: Array) -> Any:
-    """Return a copy of `host` as a `GPUArray` in the current context. Unlike `to_gpu`, this takes bfloat16."""
-    array = allocate(host.shape, host.dtype)
-    if host.size:
-        with driver.translated_errors():
-            driver.load().memcpy_htod(array.gpudata, np.ascontiguousarray(host).view(np.uint8))
+def upload(host: Array, repeats: int = 1) -> Any:
+    """Return `repeats` copies of `host`, joined along the first axis. Unlike `to_gpu`, this takes bfloat16."""
+    array = allocate((repeats * len(host), *host.shape[1:]), host.dtype)
+    data = np.ascontiguousarray(host).view(np.uint8)
+    with driver.translated_errors():
+        for copy in range(repeats if host.size else 0):
+            driver.load().memcpy_htod(int(array.gpudata) + copy * host.nbytes, data)
     return array
 
 

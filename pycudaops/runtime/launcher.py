@@ -1,15 +1,18 @@
 """Runs plans in one context, and keeps the modules, prepared functions and scratch space that they need."""
 
+import struct
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate
 from operator import itemgetter
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import Any
 
 from pycudaops.core.errors import DeviceError, OutOfMemoryError
 from pycudaops.core.plan import Launch, Plan, Slot, Source, round_up
-from pycudaops.runtime import libcuda
+from pycudaops.runtime import driver, libcuda
+from pycudaops.runtime.arrays import BoundPlan
 from pycudaops.runtime.compiler import Module, load_module
 from pycudaops.runtime.context import Allocation, Context
 from pycudaops.runtime.signature import Signature
@@ -20,44 +23,25 @@ _SCRATCH_ALIGNMENT = 256
 _launchers: dict[Context, "Launcher"] = {}
 
 
+Step = tuple["Function", tuple[int, ...], tuple[int, ...], int, tuple[Any, ...], Callable[[Any], Any]]
+"""A launch that is ready to go: function, grid, block, shared bytes, constants, and `pick`.
+
+The arguments are `pick(constants + values)`, where `values` change from call to call.
+"""
+
+
 class Function:
     """A kernel of one context, prepared with the format of its own signature."""
 
     def __init__(self, context: Context, module: Module, name: str) -> None:
-        self.context = context
         self.signature: Signature = module.signatures[name]
+        self.pack = struct.Struct("=" + self.signature.format).pack
         with context.current():
-            self._prepared = module.loaded.get_function(name).prepare([self.signature.format])
-            self._shared_limit = context.limits.shared_bytes - self._prepared.shared_size_bytes
-            if self._shared_limit > _DEFAULT_SHARED_BYTES:
-                attribute = context.cuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
-                self._prepared.set_attribute(attribute, self._shared_limit)
-
-    def launch(
-        self, grid: tuple[int, ...], block: tuple[int, ...], shared: int, stream: Any, arguments: Sequence[Any]
-    ) -> None:
-        """Launch with arguments that the signature has converted."""
-        switch = libcuda.current_context() != self.context.handle
-        if switch:
-            libcuda.push_context(self.context.handle)  # A launch does not look at PyCUDA's own stack.
-        try:
-            self._prepared.prepared_async_call(grid, block, stream, *arguments, shared_size=shared)
-        except self.context.cuda.Error as error:
-            raise DeviceError(f"{self.signature.kernel}<<<{grid}, {block}, {shared}>>>: {error}") from error
-        finally:
-            if switch:
-                libcuda.pop_context()
-
-
-class _Step(NamedTuple):
-    """A launch that is ready to go: its arguments are `pick(values + constants)`."""
-
-    function: Function
-    grid: tuple[int]
-    block: tuple[int, int, int]
-    shared: int
-    constants: tuple[Any, ...]
-    pick: Callable[[tuple[Any, ...]], Sequence[Any]]
+            function = module.loaded.get_function(name)
+            if (room := context.limits.shared_bytes - function.shared_size_bytes) > _DEFAULT_SHARED_BYTES:
+                function.set_attribute(context.cuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, room)
+        # This is the last step of `prepared_async_call`, which takes twice as long in all.
+        self.launch = function._launch_kernel
 
 
 class Launcher:
@@ -67,9 +51,11 @@ class Launcher:
         self.context, self.limits = context, context.limits
         self._modules: dict[Source, tuple[Module, dict[str, Function]]] = {}
         self._compiling: dict[Source, threading.Lock] = defaultdict(threading.Lock)
-        self._steps: WeakKeyDictionary[Plan, list[_Step]] = WeakKeyDictionary()
         self._scratch: dict[int, Allocation] = {}
         self._scratch_lock = threading.RLock()
+
+    def __str__(self) -> str:
+        return f"context {self.context.unique} on {self.context.device.name()}"
 
     @staticmethod
     def of(context: Context) -> "Launcher":
@@ -102,30 +88,39 @@ class Launcher:
         with self._scratch_lock:
             self._scratch.clear()
 
-    def run(self, plan: Plan, values: tuple[int | float, ...], stream: Any) -> None:
-        """Queue `plan` on `stream`. `values` are the addresses and scalars that its slots refer to."""
+    def bind(self, plan: Plan) -> BoundPlan:
+        """Compile what `plan` needs, and return a function that queues it."""
+        queue = partial(self.queue, [self._prepare(launch) for launch in plan.launches])
         if not plan.scratch:
-            self._launch(plan, values, stream)
-            return
-        sizes = [round_up(size, _SCRATCH_ALIGNMENT) for size in plan.scratch]
-        key = 0 if stream is None else stream.handle
-        with self._scratch_lock:  # Threads that share a stream share its scratch, so their launches must not mingle.
-            if key not in self._scratch or self._scratch[key].size < sum(sizes):
-                self._scratch.pop(key, None)
-                self._scratch[key] = self.allocate(sum(sizes))
-            start = self._scratch[key].address
-            self._launch(plan, (*values, *(start + sum(sizes[:i]) for i in range(len(sizes)))), stream)
+            return queue
+        *offsets, total = accumulate((round_up(size, _SCRATCH_ALIGNMENT) for size in plan.scratch), initial=0)
 
-    def _launch(self, plan: Plan, values: tuple[int | float, ...], stream: Any) -> None:
-        steps = self._steps.get(plan)
-        if steps is None:
-            steps = self._steps[plan] = [self._prepare(launch, values) for launch in plan.launches]
-        for function, grid, block, shared, constants, pick in steps:
-            function.launch(grid, block, shared, stream, pick(values + constants))
+        def queue_with_scratch(addresses: tuple[int, ...], scalars: tuple[float, ...], stream: Any) -> None:
+            key = 0 if stream is None else stream.handle
+            with self._scratch_lock:  # Threads that share a stream share its scratch, so their launches must not mix.
+                if key not in self._scratch or self._scratch[key].size < total:
+                    self._scratch.pop(key, None)
+                    self._scratch[key] = self.allocate(total)
+                queue(addresses, (*scalars, *(self._scratch[key].address + offset for offset in offsets)), stream)
 
-    def _prepare(self, launch: Launch, values: tuple[int | float, ...]) -> _Step:
+        return queue_with_scratch
+
+    def queue(self, steps: list[Step], addresses: tuple[int, ...], scalars: tuple[float, ...], stream: Any) -> None:
+        switch = driver.forked or libcuda.context_id() != self.context.unique
+        if switch:
+            self.context.require_alive()
+            libcuda.push_context(self.context.handle)  # A launch does not look at PyCUDA's own stack.
+        try:
+            for function, grid, block, shared, constants, pick in steps:
+                function.launch(grid, block, function.pack(*pick(constants + addresses + scalars)), shared, stream)
+        except self.context.cuda.Error as error:
+            raise DeviceError(f"{function.signature.kernel}<<<{grid}, {block}, {shared}>>>: {error}") from error
+        finally:
+            if switch:
+                libcuda.pop_context()
+
+    def _prepare(self, launch: Launch) -> Step:
         function = self.function(launch.source, launch.kernel)
-        constants = tuple(function.signature.convert(launch.resolve(values)))
-        indices = [a.index if isinstance(a, Slot) else len(values) + i for i, a in enumerate(launch.arguments)]
-        grid, block = (launch.blocks,), (launch.threads, 1, 1)
-        return _Step(function, grid, block, launch.shared_bytes, constants, itemgetter(*indices))
+        constants = tuple(function.signature.convert([0 if isinstance(a, Slot) else a for a in launch.arguments]))
+        indices = [len(constants) + a.index if isinstance(a, Slot) else i for i, a in enumerate(launch.arguments)]
+        return (function, (launch.blocks,), (launch.threads,), launch.shared_bytes, constants, itemgetter(*indices))

@@ -40,18 +40,13 @@ def pointer_context(address: int) -> int | None:
     return handle.value
 
 
-def current_context() -> int | None:
-    handle = c_void_p()
-    _library().cuCtxGetCurrent(byref(handle))
-    return handle.value
+def context_id(handle: int | None = None) -> int | None:
+    """Return a number that no other context of this process has; handles, by contrast, are reused.
 
-
-def context_id(handle: int) -> int:
-    """Return a number that no other context of this process has. Handles, by contrast, are reused."""
+    Without a handle it is that of the current context, or None if there is none.
+    """
     unique = c_uint64()
-    if status := _library().cuCtxGetId(c_void_p(handle), byref(unique)):
-        raise DeviceError(f"cuCtxGetId failed with CUDA error {status}")
-    return unique.value
+    return None if _library().cuCtxGetId(handle and c_void_p(handle), byref(unique)) else unique.value
 
 
 def push_context(handle: int) -> None:

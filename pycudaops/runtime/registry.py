@@ -10,9 +10,8 @@ from typing import Any, Self
 
 from pycudaops.core.plan import Source
 from pycudaops.runtime import driver
-from pycudaops.runtime.arrays import device_library, view
+from pycudaops.runtime.arrays import common_runner, device_library, view
 from pycudaops.runtime.context import Context, primary_wrapper
-from pycudaops.runtime.gpuarrays import GPUArrays
 from pycudaops.runtime.launcher import Launcher
 
 
@@ -118,9 +117,8 @@ class Kernel:
             for i, argument in enumerate(arguments)
             if device_library(argument)
         }
-        if any(found.nbytes for found in views.values()):
-            launcher = GPUArrays().runner(list(views.values()), self._name)
-        else:
+        launcher = common_runner((found.form for found in views.values()), self._name)
+        if launcher is None:
             with self._registry:
                 launcher = Launcher.of(Context.default())
         function = launcher.function(self._source, self._name)
@@ -131,10 +129,11 @@ class Kernel:
         shared = operator.index(shared_bytes)
         if not 0 <= shared <= launcher.limits.shared_bytes:
             raise ValueError(f"{self._name}: shared_bytes is {shared}, but must be 0 to {launcher.limits.shared_bytes}")
-        function.launch(self._sizes("grid", grid), self._sizes("block", block), shared, stream, values)
+        step = function, self._sizes("grid", grid), self._sizes("block", block), shared, tuple(values), tuple
+        launcher.queue([step], (), (), stream)
 
     def _sizes(self, name: str, value: Any) -> tuple[int, ...]:
         sizes = tuple(value) if isinstance(value, Sequence) else (value,)
         if not 1 <= len(sizes) <= 3 or not all(isinstance(size, Integral) and 0 < int(size) < 2**31 for size in sizes):
             raise ValueError(f"{self._name}: {name} is {value!r}, but must be one to three positive integers")
-        return (*map(int, sizes), 1, 1)[:3]
+        return tuple(map(int, sizes))

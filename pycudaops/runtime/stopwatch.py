@@ -23,17 +23,17 @@ class Stopwatch:
         blocks, arguments = 16 * self._context.limits.multiprocessors, (Slot(0), _EVICTION_BYTES // 16)
         evict = Launch(Source.of("benchmark.cu", {}), "evict_cache", blocks, 256, arguments)
         # Twice, so that the device is still busy when the host has queued the work to be timed.
-        self._eviction = Plan((evict, evict))
+        self._evict = Launcher.of(self._context).bind(Plan((evict, evict)))
 
     def milliseconds(self, work: Callable[[], object], repeats: int = 21) -> float:
         """Return the median time of `work` on the device, after a warm-up."""
-        cuda, launcher = self._context.cuda, Launcher.of(self._context)
+        cuda = self._context.cuda
         with self._context.current():
             for _ in range(3):
                 work()
             events = [(cuda.Event(), cuda.Event()) for _ in range(repeats)]
             for start, end in events:
-                launcher.run(self._eviction, (int(self._zeros.gpudata),), None)
+                self._evict((int(self._zeros.gpudata),), (), None)
                 start.record()
                 work()
                 end.record()
@@ -43,9 +43,9 @@ class Stopwatch:
     def copy_rate(self) -> float:
         """Return the bytes read plus the bytes written by a large copy, in each millisecond."""
         cuda = self._context.cuda
-        size = min(_COPY_BYTES, self._context.device.total_memory() // 8)
-        block = np.random.default_rng(0).integers(256, size=2**20, dtype=np.uint8)
-        source = gpuarrays.upload(np.resize(block, size))
+        block = np.random.default_rng(0).integers(256, size=2**24, dtype=np.uint8)
+        source = gpuarrays.upload(block, min(_COPY_BYTES, self._context.device.total_memory() // 8) // block.size)
+        size: int = source.nbytes
         target = gpuarrays.allocate(source.shape, source.dtype)
         return 2 * size / self.milliseconds(lambda: cuda.memcpy_dtod_async(target.gpudata, source.gpudata, size))
 

@@ -1,6 +1,6 @@
 """What a layer declares for the tests, the self-test and the benchmark."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,9 @@ from pycudaops.layers.image import ImageLayer
 
 Peer = Callable[..., Callable[[], Any]]
 """Takes the `torch` module and a case's inputs as tensors, and returns a call that computes the same result."""
+
+Tracker = Callable[..., Iterable[Any]]
+"""Passes a sequence through, showing progress, as rich's `Progress.track` does."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class Declaration:
     cases: Callable[[], Iterator[Case]]
     bad_calls: Sequence[BadCall]
     rows: Callable[[], Iterator[Row]]
+    tiny: Sequence[Case]  # calls so small that they measure the host's time
 
 
 def random_array(rng: np.random.Generator, shape: Shape, dtype: str) -> Array:

@@ -80,7 +80,10 @@ def check_case(case: Case, devices: Sequence[Device]) -> float:
     fenced_inputs = [_fence(data, in_start, 0) for data in inputs]
     results = []
     for device in devices:
-        buffers, out_buffer = list(map(device.upload, fenced_inputs)), device.upload(_fence(initial, out_start, guard))
+        buffers, out_buffer = (
+            list(map(device.upload, fenced_inputs)),
+            device.upload(_fence(initial, out_start, guard)),
+        )
         arrays = [device.window(buffer, in_start, data.shape) for buffer, data in zip(buffers, inputs, strict=True)]
         call(*arrays, out=device.window(out_buffer, out_start, expected.shape), **case.keywords)
 

@@ -12,6 +12,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,9 @@ import numpy as np
 
 from pycudaops.core.elements import Array, DType, Shape
 from pycudaops.core.errors import CompileError, Error
-from pycudaops.core.plan import Launch, Limits, Plan, Source
+from pycudaops.core.plan import Launch, Limits, Plan, Slot, Source
 from pycudaops.runtime import cache, toolkit
-from pycudaops.runtime.arrays import DeviceLibrary, View
+from pycudaops.runtime.arrays import BoundPlan, DeviceLibrary, View
 from pycudaops.runtime.signature import parse_signatures
 
 LIMITS = Limits(multiprocessors=132, shared_bytes=64 * 1024)
@@ -50,15 +51,15 @@ def _compile(source: Source, kernel: str, private: Path) -> cache.Binary:
     entry = cache.entry_for(source, compiler, options, headers, _EXPORTS)
     if binary := cache.read(entry):
         return binary
-    main, makefile, output, started = private / "main.cpp", private / "inputs.d", private / "built.so", time.time()
+    main, output, started = private / "main.cpp", private / "built.so", time.time()
     main.write_text(f'#include "{_HEADER}"\n#include "{source.path}"\n{_EXPORTS}')
-    includes = [f"-I{headers}", f"-I{headers / 'cccl'}", "-MD", "-MF", str(makefile)]
+    includes = [f"-I{headers}", f"-I{headers / 'cccl'}", "-save-temps=obj"]
     # Linked apart, since -fsanitize would link libubsan, and the header has its own handler.
     compile_object = [str(compiler), *options, *includes, "-c", str(main), "-o", str(private / "main.o")]
     for command in (compile_object, [str(compiler), "-shared", str(private / "main.o"), "-o", str(output)]):
         if (finished := subprocess.run(command, capture_output=True, text=True)).returncode:
             raise CompileError(f"{source} did not compile for the host:\n{finished.stderr}")
-    binary = cache.Binary(output.read_bytes(), "", cache.digest_inputs(makefile, started))
+    binary = cache.Binary(output.read_bytes(), "", cache.digest_inputs(private, started))
     cache.write(entry, binary)
     return binary
 
@@ -73,9 +74,12 @@ class _HostKernel:
         self._signature = parse_signatures(f".entry {kernel}({self._library.host_declare().decode()})")[kernel]
 
     def run(self, launch: Launch, values: Sequence[int | float], reverse: bool) -> None:
-        packed = struct.pack("=" + self._signature.format, *self._signature.convert(launch.resolve(values)))
+        arguments = [values[a.index] if isinstance(a, Slot) else a for a in launch.arguments]
+        packed = struct.pack("=" + self._signature.format, *self._signature.convert(arguments))
         sizes = (launch.blocks, launch.threads, launch.shared_bytes + 1, len(packed))
-        if not all(0 < size <= most for size, most in zip(sizes, (2**31 - 1, 1024, LIMITS.shared_bytes + 1, 4096), strict=True)):
+        if not all(
+            0 < size <= most for size, most in zip(sizes, (2**31 - 1, 1024, LIMITS.shared_bytes + 1, 4096), strict=True)
+        ):
             raise KernelFault(f"beyond a card's launch limits: {launch}")
         if fault := self._library.host_launch(launch.blocks, launch.threads, launch.shared_bytes, packed, reverse):
             raise KernelFault(f"{fault.decode()} in {launch}")
@@ -106,14 +110,18 @@ class Emulator:
     reverse: bool = False
     limits: Limits = LIMITS
 
-    def run(self, plan: Plan, values: tuple[int | float, ...], stream: Any) -> None:
+    def bind(self, plan: Plan) -> BoundPlan:
+        return partial(self._run, plan)
+
+    def _run(self, plan: Plan, addresses: tuple[int, ...], scalars: tuple[float, ...], stream: Any) -> None:
         scratch = [_aligned_bytes(size) for size in plan.scratch]
+        values = (*addresses, *scalars, *(buffer.ctypes.data for buffer in scratch))
         for launch in plan.launches:
             key = launch.source, launch.kernel
             with _in_use[key]:
                 if key not in _kernels:
                     _kernels[key] = _HostKernel(*key)
-                _kernels[key].run(launch, (*values, *(buffer.ctypes.data for buffer in scratch)), self.reverse)
+                _kernels[key].run(launch, values, self.reverse)
 
     def upload(self, host: Array) -> EmulatedArray:
         data = _aligned_bytes(host.nbytes).view(host.dtype).reshape(host.shape)
@@ -128,16 +136,15 @@ class Emulator:
 
 
 class _EmulatedArrays(DeviceLibrary):
-    array_name = "EmulatedArray"
-
     def accepts(self, kind: type) -> bool:
         return kind is EmulatedArray
 
     def view(self, array: EmulatedArray, owner: str, name: str) -> View:
-        return View(array, array.data.shape, array.data.dtype, self, array.data.ctypes.data, array.data.nbytes)
+        data = array.data
+        return self.describe(data.shape, data.dtype, array.emulator, data.ctypes.data, data.nbytes)
 
-    def runner(self, views: Sequence[View], owner: str) -> Any:
-        return views[0].array.emulator
+    def default_runner(self) -> Emulator:
+        return Emulator()
 
     def empty(self, runner: Emulator, shape: Shape, dtype: DType) -> EmulatedArray:
         return EmulatedArray(_aligned_bytes(prod(shape) * dtype.itemsize).view(dtype).reshape(shape), runner)

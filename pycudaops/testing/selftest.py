@@ -1,7 +1,6 @@
 """Runs every declared case against its layer's NumPy definition, on the GPU or under emulation."""
 
 import os
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from pycudaops.core.errors import CompileError, DeviceError
 from pycudaops.runtime import gpuarrays, toolkit
 from pycudaops.runtime.context import Context
 from pycudaops.runtime.registry import KernelRegistry
-from pycudaops.testing.cases import Case, Declaration
+from pycudaops.testing.cases import Case, Declaration, Tracker
 from pycudaops.testing.compare import Device, Mismatch, check_case
 from pycudaops.testing.emulator import Emulator, KernelFault
 
@@ -42,7 +41,7 @@ def run_case(case: Case, emulate: bool) -> float:
         return check_case(case, devices)
 
 
-def check_layer(declaration: Declaration, emulate: bool, progress: Callable[[int, int], None]) -> Outcome:
+def check_layer(declaration: Declaration, emulate: bool, track: Tracker) -> Outcome:
     where, cases = locate(emulate), list(declaration.cases())
 
     def attempt(case: Case) -> float | str:
@@ -51,12 +50,9 @@ def check_layer(declaration: Declaration, emulate: bool, progress: Callable[[int
         except (Mismatch, KernelFault, CompileError, DeviceError) as error:
             return f"{case}: {error}"
 
-    errors, failures = [], [] if cases else ["no cases are declared"]
+    name = declaration.layer.__name__
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:  # Most of the time is the compiler's.
-        for done, result in enumerate(pool.map(attempt, cases), 1):
-            if isinstance(result, str):
-                failures.append(result)
-            else:
-                errors.append(result)
-            progress(done, len(cases))
-    return Outcome(declaration.layer.__name__, len(cases), max(errors, default=0), where, failures)
+        results = list(track(pool.map(attempt, cases), total=len(cases), description=name))
+    failures = [result for result in results if isinstance(result, str)] if results else ["no cases are declared"]
+    worst = max((result for result in results if not isinstance(result, str)), default=0.0)
+    return Outcome(name, len(cases), worst, where, failures)

@@ -38,13 +38,14 @@ int cuDeviceGetCount(int* count) { *count = setting("STUB_DEVICES", 2); return O
 int cuDeviceGet(int* device, int ordinal) { *device = ordinal; return OK; }
 int cuDeviceGetName(char* name, int size, int device) { snprintf(name, size, "Stub card %d", device); return OK; }
 int cuDeviceTotalMem_v2(size_t* bytes, int device) { *bytes = CAPACITY; return OK; }
+int cuDeviceComputeCapability(int* major, int* minor, int device) {
+    *major = setting("STUB_ARCHITECTURE", 90) / 10, *minor = setting("STUB_ARCHITECTURE", 90) % 10;
+    return OK;
+}
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
-    const int architecture = setting("STUB_ARCHITECTURE", 90);
     switch (attribute) {
         case 10: *value = 32; break;      // warp size
         case 16: *value = 132; break;     // multiprocessors
-        case 75: *value = architecture / 10; break;
-        case 76: *value = architecture % 10; break;
         case 8: case 81: case 97: *value = 65536; break;  // shared memory
         default: *value = 1024;
     }
@@ -53,9 +54,11 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
 
 int cuCtxPushCurrent_v2(Context* context) { stack[depth++] = context; return OK; }
 int cuCtxPopCurrent_v2(Context** context) { return depth ? (*context = stack[--depth], OK) : INVALID_CONTEXT; }
-int cuCtxGetCurrent(Context** context) { *context = current(); return OK; }
 int cuCtxGetDevice(int* device) { return current() ? (*device = current()->device, OK) : INVALID_CONTEXT; }
-int cuCtxGetId(Context* context, uint64_t* id) { return context->uses ? (*id = context->id, OK) : INVALID_CONTEXT; }
+int cuCtxGetId(Context* context, uint64_t* id) {
+    if (!context) context = current();
+    return context && context->uses ? (*id = context->id, OK) : INVALID_CONTEXT;
+}
 int cuCtxAttach(Context** context, unsigned flags) { *context = current(); current()->uses++; return OK; }
 int cuCtxCreate_v4(Context** context, void* parameters, unsigned flags, int device) {
     for (*context = contexts; (*context)->uses;) ++*context;  // Handles are reused, as the driver's are.

@@ -28,9 +28,9 @@ class Tiling(NamedTuple):
     resident_blocks: int  # of 256 threads on each multiprocessor, which caps the registers
     bands: int = 0  # in a tile
     strip_runs: int = 0  # across a tile
-    big_width: int = 0  # elements in a tile's accesses to the big side
-    fixed_inner: bool = False
-    streaming: int = 0
+    flat_width: int = 0  # elements that a thread of a tile filters down
+    staged: bool = False  # whether a tile's output leaves through shared memory
+    prefetch: int = 0
 
 
 def supports(problem: Problem) -> bool:
@@ -45,12 +45,17 @@ def supports(problem: Problem) -> bool:
     return big.size > 0 and not needs_wide_index(2 * big.rows, 2 * padded_length)
 
 
+def inputs_behind(axis: AxisFilter, backward: bool) -> int:
+    """Return the kernels' `Axis::behind`."""
+    lead = axis.before + weights.reach(axis)
+    return (weights.tap_count(axis) - 1 - lead) // axis.stride if backward else lead
+
+
 def inputs_per_run(axis: AxisFilter, run: int, backward: bool) -> int:
     """Return the kernels' `Axis::inputs`."""
-    taps, lead = weights.tap_count(axis), axis.before + weights.reach(axis)
     if backward:
-        return (taps - 1 - lead) // axis.stride + (run * axis.stride - 1 + lead) // axis.stride + 1
-    return (run - 1) * axis.stride + taps
+        return inputs_behind(axis, True) + (run * axis.stride - 1 + inputs_behind(axis, False)) // axis.stride + 1
+    return (run - 1) * axis.stride + weights.tap_count(axis)
 
 
 def count_runs(problem: Problem, run_y: int, run_x: int) -> tuple[int, int]:
@@ -66,20 +71,28 @@ class TileShape(NamedTuple):
     band_bytes: int
 
 
+def across_first(problem: Problem) -> bool:
+    """Whether a tile filters across before it filters down, so that the output is its flat side."""
+    return problem.backward and problem.across.stride > 1
+
+
 def tile_shape(problem: Problem, tiling: Tiling) -> TileShape:
     """Lay out one band in shared memory."""
-    across, inner = problem.across, problem.big.inner
-    unit = max(tiling.big_width, 4)  # Rows start where a vector of either kind can.
-    if problem.backward:
+    across, inner, dtype = problem.across, problem.big.inner, problem.operands.dtype
+    unit = max(tiling.flat_width, 4)  # Rows start where a vector of either kind can.
+    windows = tiling.strip_runs * tiling.run_x
+    out_rows = tiling.run_y * (problem.down.stride if problem.backward else 1)
+    if across_first(problem):
         rows, margin = inputs_per_run(problem.down, tiling.run_y, backward=True), 0
-        used = tiling.strip_runs * tiling.run_x * across.stride * inner
+        used = windows * across.stride * inner
     else:
-        lead = across.before + weights.reach(across)
-        rows, margin = tiling.run_y, round_up(lead * inner, unit)
-        used = margin + (inputs_per_run(across, tiling.strip_runs * tiling.run_x, backward=False) - lead) * inner
+        behind = inputs_behind(across, problem.backward)
+        rows, margin = out_rows, round_up(behind * inner, unit)
+        used = margin + (inputs_per_run(across, windows, problem.backward) - behind) * inner
     pitch = round_up(used, unit)
-    sum_bytes = sum_type(problem.operands.dtype).itemsize
-    return TileShape(margin, pitch, ceil_div(used, tiling.big_width), rows * pitch * sum_bytes)
+    staged_bytes = out_rows * problem.result.length * dtype.itemsize + VECTOR_BYTES if tiling.staged else 0
+    band_bytes = rows * pitch * sum_type(dtype).itemsize + staged_bytes
+    return TileShape(margin, pitch, ceil_div(used, tiling.flat_width), band_bytes)
 
 
 def _axis_defines(name: str, axis: AxisFilter, run: int) -> dict[str, int]:
@@ -109,13 +122,13 @@ def plan(problem: Problem, tiling: Tiling) -> Plan:
         "BLEND": operands.blend,
         "TILED": tiling.bands > 0,
         "CHANNELS": tiling.channels,
-        "INNER": inner if groups == 1 or tiling.fixed_inner else 0,
+        "INNER": inner if groups == 1 else 0,
         "IN_WIDTH": in_width,
         "OUT_WIDTH": out_width,
         "AHEAD": tiling.ahead,
         "RESIDENT_BLOCKS": tiling.resident_blocks,
         "WIDE_INDEX": needs_wide_index(bands * runs * groups),
-        "STREAMING": tiling.streaming,
+        "PREFETCH": tiling.prefetch,
         **_axis_defines("Y", problem.down, tiling.run_y),
         **_axis_defines("X", problem.across, tiling.run_x),
     }
@@ -127,9 +140,12 @@ def plan(problem: Problem, tiling: Tiling) -> Plan:
 
     if not tiling.bands:
         code, items = Source.of("gaussian_pool.cu", defines), bands * runs * groups
-        return Plan((Launch(code, "pool_direct", ceil_div(items, tiling.threads), tiling.threads, (*arguments, items)),))
+        return Plan(
+            (Launch(code, "pool_direct", ceil_div(items, tiling.threads), tiling.threads, (*arguments, items)),)
+        )
 
-    defines["OUT_WIDTH" if problem.backward else "IN_WIDTH"] = tiling.big_width
+    defines["OUT_WIDTH" if across_first(problem) else "IN_WIDTH"] = defines["FLAT_WIDTH"] = tiling.flat_width
+    defines["ACROSS_FIRST"], defines["STAGED"] = across_first(problem), tiling.staged
     defines["SHARED_WIDTH"] = gcd(VECTOR_BYTES // sums.itemsize, big_step)
     shape, strips = tile_shape(problem, tiling), ceil_div(runs, tiling.strip_runs)
     tile = struct.pack("=3i4x", tiling.bands, shape.pitch, shape.margin) + divisor(strips) + divisor(shape.vectors)

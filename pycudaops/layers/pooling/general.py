@@ -16,7 +16,7 @@ _THREADS = 256
 
 def plan(problem: Problem) -> Plan:
     """Filter down and then across, or the reverse backward, through scratch of the small side's rows at full width."""
-    big, small, dtype, sums = problem.big, problem.small, problem.operands.dtype, sum_type(problem.operands.dtype)
+    big, small, dtype, sums = (problem.big, problem.small, problem.operands.dtype, sum_type(problem.operands.dtype))
     middle = big._replace(rows=small.rows)
     longest = max(len(problem.down.taps), len(problem.across.taps))
     # Reflection steps through padded positions by twice the side.
@@ -30,7 +30,7 @@ def plan(problem: Problem) -> Plan:
         items = outer * length * inner
         if not items:
             return []
-        defines = {
+        defines: dict[str, int | str] = {
             "IN_ELEMENT": FLOAT_TYPES[source[1].name],
             "OUT_ELEMENT": FLOAT_TYPES[result[1].name],
             "BACKWARD": problem.backward,

@@ -142,4 +142,4 @@ def rows() -> Iterator[Row]:
                 yield from image_rows(layer, label, nchw, dtype, partial(_peers, layer, nchw))
 
 
-DECLARATION = Declaration(GaussianPool, cases, BAD_CALLS, rows)
+DECLARATION = Declaration(GaussianPool, cases, BAD_CALLS, rows, both_passes(GaussianPool(3, 2), (1, 2, 8, 8)))

@@ -9,7 +9,17 @@ import numpy as np
 
 from pycudaops.core.elements import Shape
 from pycudaops.layers.nearest_upsample import NearestUpsample
-from pycudaops.testing.cases import BadCall, Case, Declaration, Peer, Row, both_passes, image_case, image_rows, in_layout
+from pycudaops.testing.cases import (
+    BadCall,
+    Case,
+    Declaration,
+    Peer,
+    Row,
+    both_passes,
+    image_case,
+    image_rows,
+    in_layout,
+)
 from pycudaops.testing.peers import compiled, in_nchw
 
 
@@ -85,4 +95,4 @@ def rows() -> Iterator[Row]:
                 yield from image_rows(layer, label, nchw, dtype, partial(_peers, layout, nchw))
 
 
-DECLARATION = Declaration(NearestUpsample, cases, BAD_CALLS, rows)
+DECLARATION = Declaration(NearestUpsample, cases, BAD_CALLS, rows, both_passes(NearestUpsample(), (1, 2, 8, 8)))

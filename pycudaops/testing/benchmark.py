@@ -1,0 +1,112 @@
+"""Times each declared row beside its floor and, where it is installed, PyTorch."""
+
+import importlib
+import importlib.util
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import geometric_mean
+from typing import Any
+
+import numpy as np
+
+from pycudaops.core.elements import Array
+from pycudaops.runtime import gpuarrays
+from pycudaops.runtime.context import Context
+from pycudaops.runtime.registry import KernelRegistry
+from pycudaops.runtime.stopwatch import Stopwatch
+from pycudaops.testing.cases import Case, Declaration, Row, Tracker
+from pycudaops.testing.compare import Mismatch, compare, generator_for, poison
+
+_HOST_CALLS = 5000
+
+
+@dataclass(frozen=True)
+class Timing:
+    row: str
+    floor_ms: float
+    ms: float
+    share: float
+    pytorch_ms: dict[str, float]
+
+
+@dataclass(frozen=True)
+class LayerTimings:
+    layer: str
+    mean_share: float
+    host_us: dict[str, float]
+    rows: list[Timing]
+
+
+@dataclass(frozen=True)
+class Report:
+    card: str
+    copy_gb_per_s: float
+    pytorch: str | None
+    layers: list[LayerTimings]
+
+
+def _load_torch() -> Any:
+    torch: Any = importlib.import_module("torch") if importlib.util.find_spec("torch") else None
+    if torch is None or not torch.cuda.is_available():
+        return None
+    torch.backends.cudnn.benchmark = True
+    return torch
+
+
+def _call_on_device(case: Case, repeats: int) -> tuple[Callable[[], object], list[Any], Any, Array]:
+    """Upload a case and check its result. Return the call, its inputs and output, and one period of the result."""
+    method, inputs = getattr(case.layer, case.method), case.inputs(generator_for(case))
+    expected = method(*inputs, **case.keywords)
+    arrays = [gpuarrays.upload(data, repeats) for data in inputs]
+    out = gpuarrays.upload(poison(expected), repeats)
+    keywords = {name: value for name, value in case.keywords.items() if name != "input_shape"} | {"out": out}
+
+    def call() -> object:
+        return method(*arrays, **keywords)
+
+    call()
+    periods = gpuarrays.download(out).reshape(repeats, *expected.shape)
+    try:
+        compare(periods[0], expected, case.exact)
+        bits = periods.view(f"u{periods.itemsize}")
+        if not (bits == bits[0]).all():
+            raise Mismatch("equal images gave different results")
+    except Mismatch as error:
+        raise Mismatch(f"{case}: {error}") from None
+    return call, arrays, out, expected
+
+
+def time_row(row: Row, stopwatch: Stopwatch, copy_rate: float, torch: Any = None) -> Timing:
+    call, arrays, out, expected = _call_on_device(row.case, row.repeats)
+    floor, ms = sum(array.nbytes for array in (*arrays, out)) / copy_rate, stopwatch.milliseconds(call)
+    peers = {}
+    for name, peer in row.peers.items() if torch else ():
+        work = peer(torch, *(torch.as_tensor(array, device="cuda") for array in arrays))
+        # This only asks whether it is the same operator: PyTorch rounds weights and partial sums to the element type.
+        if not np.allclose(work()[: len(expected)].cpu().numpy(), expected, rtol=0.02, atol=0.02):
+            raise Mismatch(f"{row.label}: PyTorch ({name}) computes something else")
+        peers[name] = stopwatch.milliseconds(work)
+    return Timing(row.label, floor, ms, floor / ms, peers)
+
+
+def _host_microseconds(case: Case, stopwatch: Stopwatch) -> float:
+    call, *_ = _call_on_device(case, repeats=1)
+    start = time.perf_counter()
+    for _ in range(_HOST_CALLS):
+        call()
+    stopwatch.synchronize()
+    return (time.perf_counter() - start) / _HOST_CALLS * 1e6
+
+
+def run(declarations: Sequence[Declaration], track: Tracker, peers: bool = True) -> Report:
+    with KernelRegistry():
+        stopwatch, torch = Stopwatch(), _load_torch() if peers else None
+        copy_rate, layers = stopwatch.copy_rate(), []
+        for declaration in declarations:
+            name = declaration.layer.__name__
+            host = {case.method: _host_microseconds(case, stopwatch) for case in declaration.tiny}
+            pending = track(list(declaration.rows()), description=name)
+            rows = [time_row(row, stopwatch, copy_rate, torch) for row in pending]
+            layers.append(LayerTimings(name, geometric_mean(row.share for row in rows), host, rows))
+        return Report(Context.default().device.name(), copy_rate / 1e6, torch and str(torch.__version__), layers)

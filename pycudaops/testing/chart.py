@@ -1,0 +1,39 @@
+"""Draws a benchmark report, and saves figures whole or not at all. This needs matplotlib."""
+
+import tempfile
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from pycudaops.testing.benchmark import Report
+
+_PEER_STYLES = {"eager": ("x", "tab:orange"), "compiled": ("d", "tab:red")}
+
+
+def save(figure: Figure, path: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=path.parent) as private:
+        draft = Path(private, path.name)
+        figure.savefig(draft, format=path.suffix[1:].lower(), dpi=110)
+        draft.replace(path)
+
+
+def draw(report: Report) -> Figure:
+    """Return a bar for each row's share of the floor, with PyTorch's shares marked on it."""
+    heights = [len(layer.rows) + 3 for layer in report.layers]
+    figure = Figure(figsize=(9, 0.8 + 0.19 * sum(heights)), layout="constrained")
+    panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
+    for panel, layer in zip(panels, report.layers, strict=True):
+        panel.barh([row.row for row in layer.rows], [100 * row.share for row in layer.rows], label="pycudaops")
+        for name, (marker, colour) in _PEER_STYLES.items():
+            if timed := [row for row in layer.rows if name in row.pytorch_ms]:
+                shares, labels = (
+                    [100 * row.floor_ms / row.pytorch_ms[name] for row in timed],
+                    [row.row for row in timed],
+                )
+                panel.scatter(shares, labels, marker=marker, color=colour, label=f"PyTorch, {name}", zorder=3)
+        panel.axvline(100, color="black", linestyle=":", label="the floor")
+        panel.set(title=f"{layer.layer} on {report.card}", xlim=(0, 110), ylim=(len(layer.rows) - 0.4, -0.6))
+        panel.tick_params(labelsize=7)
+    panels[-1].set_xlabel("share of the floor (%)")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
+    return figure

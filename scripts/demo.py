@@ -1,0 +1,99 @@
+"""Takes crops of scikit-image's photographs through both layers and back, and saves a picture.
+
+usage: demo.py [PICTURE]
+"""
+
+import sys
+import timeit
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import skimage.data
+from matplotlib.figure import Figure
+
+from pycudaops import Error, GaussianPool, KernelRegistry, NearestUpsample
+from pycudaops.core.elements import Array
+from pycudaops.runtime.stopwatch import Stopwatch
+from pycudaops.testing import chart
+from pycudaops.testing.compare import compare
+from pycudaops.testing.selftest import locate
+
+PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket")
+SIDE = 288
+
+pool, upsample = GaussianPool(7, 4, 3, sigma=1.5, padding_mode="reflect"), NearestUpsample(4)
+STEPS: dict[str, Callable[..., Any]] = {
+    "GaussianPool.fprop": pool.fprop,
+    "NearestUpsample.fprop": upsample.fprop,
+    "NearestUpsample.bprop": upsample.bprop,
+    "GaussianPool.bprop": pool.bprop,
+}
+
+
+def load_batch(count: int) -> Array:
+    """Return random crops of the photographs in turn, as NCHW from 0 to 1."""
+    rng, crops = np.random.default_rng(0), []
+    photographs = [getattr(skimage.data, name)().transpose(2, 0, 1) for name in PHOTOGRAPHS]
+    for index in range(count):
+        photograph = photographs[index % len(photographs)]
+        spare = np.subtract(photograph.shape[1:], SIDE)
+        top, left = spare // (4, 2) if index < len(photographs) else rng.integers(spare)
+        crops.append(photograph[:, top : top + SIDE, left : left + SIDE])
+    return np.ascontiguousarray(crops, np.float32) / 255
+
+
+def run_on_gpu(batch: Array) -> list[Array]:
+    with KernelRegistry():
+        from pycuda import gpuarray
+
+        stopwatch = Stopwatch()
+        copy_rate, stages, array = stopwatch.copy_rate(), [batch], gpuarray.to_gpu(batch)
+        for name, step in STEPS.items():
+            result = step(array)
+            stages.append(result.get())
+            compare(stages[-1], step(stages[-2]))
+            ms = stopwatch.milliseconds(partial(step, array, out=result))
+            share = (array.nbytes + result.nbytes) / copy_rate / ms
+            print(f"{name:<22} {result.shape!s:<20} {ms:6.3f} ms  {share:4.0%} of the floor  matches NumPy")
+            array = result
+    return stages
+
+
+def run_on_numpy(batch: Array) -> list[Array]:
+    stages = [batch]
+    for name, step in STEPS.items():
+        ms = 1000 * min(timeit.repeat(partial(step, stages[-1]), number=1, repeat=3))
+        stages.append(step(stages[-1]))
+        print(f"{name:<22} {stages[-1].shape!s:<20} {ms:6.1f} ms")
+    return stages
+
+
+def draw(stages: list[Array]) -> Figure:
+    figure = Figure(figsize=(11, 9), layout="constrained")
+    grid = figure.subplots(len(PHOTOGRAPHS), len(stages))
+    for panels, title, stage in zip(grid.T, ["input", *STEPS], stages, strict=True):
+        panels[0].set_title(f"{title}\n{stage.shape[2]} x {stage.shape[3]}", fontsize=10)
+        for panel, image in zip(panels, stage, strict=False):
+            brightness = stages[0].mean() / stage.mean()  # Gradients add up blocks, so their scale differs.
+            panel.imshow((image.transpose(1, 2, 0) * brightness).clip(0, 1))
+            panel.set_axis_off()
+    return figure
+
+
+def main() -> None:
+    picture = Path(sys.argv[1] if len(sys.argv) > 1 else "demo.png")
+    try:
+        print(f"Running on {locate(emulate=False)}.")
+        run, count = run_on_gpu, 256
+    except Error as error:
+        print(f"No GPU: {error}.\nRunning on NumPy instead.")
+        run, count = run_on_numpy, 16
+    chart.save(draw(run(load_batch(count))), picture)
+    print(f"Saved {picture}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import hypothesis
+import numpy as np
+import pytest
+
+from pycudaops import Error, KernelRegistry
+from pycudaops.runtime import gpuarrays
+from pycudaops.testing.emulator import Emulator
+from pycudaops.testing.selftest import locate
+
+ROOT = Path(__file__).parents[1]
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def gpu_name():
+    try:
+        return locate(emulate=False)
+    except Error:
+        return None
+
+
+@pytest.fixture
+def gpu(gpu_name):
+    """The real GPU, with a context current."""
+    if gpu_name is None:
+        pytest.skip("no GPU")
+    with KernelRegistry():
+        yield gpuarrays
+
+
+@pytest.fixture(scope="session")
+def kernels(gpu_name):
+    """Where kernels run: the GPU if there is one, else the emulator. Use `device` for a current context too."""
+    return gpuarrays if gpu_name else Emulator()
+
+
+@pytest.fixture
+def device(request, gpu_name, kernels):
+    return request.getfixturevalue("gpu") if gpu_name else kernels
+
+
+class Host:
+    upload = download = staticmethod(np.array)
+
+
+@pytest.fixture(params=["numpy", "kernels"])
+def side(request):
+    """Runs a test on the NumPy definition, and again on the kernels."""
+    return Host if request.param == "numpy" else request.getfixturevalue("device")
+
+
+@pytest.fixture(scope="session")
+def stub_driver(tmp_path_factory):
+    """The folder of a `libcuda.so.1` that has tests/stub/libcuda.c, and a no-op for all else that PyCUDA links."""
+    package = importlib.util.find_spec("pycuda")
+    assert package, "these tests need PyCUDA: `make test` installs it"
+    extension = next(Path(package.origin).parent.glob("_driver*.so"))
+    symbols = subprocess.run(["nm", "-Du", extension], capture_output=True, text=True, check=True).stdout.split()
+    folder = tmp_path_factory.mktemp("stub")
+    no_ops = [f"__attribute__((weak)) int {name}() {{ return 0; }}" for name in symbols if name.startswith("cu")]
+    (folder / "no_ops.c").write_text("\n".join(no_ops))
+    sources = [ROOT / "tests/stub/libcuda.c", folder / "no_ops.c"]
+    subprocess.run(["gcc", "-shared", "-fPIC", *sources, "-o", folder / "libcuda.so.1"], check=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def python():
+    """Runs Python in a new process that imports this checkout. A variable set to None is removed."""
+
+    def run(*arguments, cwd=None, **variables):
+        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        merged = os.environ | {"PYTHONPATH": path} | variables
+        environment = {name: str(value) for name, value in merged.items() if value is not None}
+        command = [sys.executable, *map(str, arguments)]
+        return subprocess.run(command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=600)
+
+    return run

@@ -1,0 +1,61 @@
+import struct
+
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from pycudaops import magic32
+from pycudaops.core.magic import divisor
+from pycudaops.core.plan import Launch, Plan, Slot, Source
+from pycudaops.runtime.arrays import view
+
+TOP = 2**32 - 1
+sizes = st.integers(0, 32).flatmap(lambda bits: st.integers(0, 2**bits - 1))
+
+
+def hardest_dividends(nmax, d):
+    last_multiple = nmax - nmax % d
+    return [n for n in (0, 1, d - 1, d, last_multiple - 1, last_multiple, nmax - 1, nmax) if 0 <= n <= nmax]
+
+
+@settings(max_examples=2000)
+@given(sizes, sizes.map(lambda d: d + 1), st.floats(0, 1))
+@example(TOP, 7, 0.5)
+@example(TOP, TOP, 0.5)
+@example(5, 2**40, 0.5)
+def test_magic32_divides(nmax, d, fraction):
+    multiplier, shift = magic32(nmax, d)
+    assert multiplier < 2**33
+    for n in (*hardest_dividends(nmax, d), int(fraction * nmax)):
+        assert (n * multiplier) >> shift == n // d
+
+
+def test_magic32_is_exact_for_every_small_case():
+    for nmax in range(70):
+        for d in range(1, 80):
+            multiplier, shift = magic32(nmax, d)
+            assert [(n * multiplier) >> shift for n in range(nmax + 1)] == [n // d for n in range(nmax + 1)]
+
+
+def test_magic32_takes_numpy_integers_without_overflow():
+    assert magic32(np.uint32(TOP), np.uint8(7)) == (0x124924925, 35)
+
+
+@pytest.mark.parametrize(("nmax", "d"), [(-1, 3), (2**32, 3), (10, 0), (10, -2)])
+def test_magic32_refuses_values_out_of_range(nmax, d):
+    with pytest.raises(ValueError, match="magic32"):
+        magic32(nmax, d)
+
+
+@pytest.mark.parametrize("d", [1, 2, 3, 7, 641, 65537, 2**31 - 1, 2**31 + 1, TOP])
+def test_device_code_divides(device, request, d):
+    if d == 7:
+        assert struct.unpack("=QQQ", divisor(d))[1] >= 2**32, "this case is here for its 33-bit multiplier"
+    dividends = np.array([*hardest_dividends(TOP, d), *np.random.default_rng(d).integers(2**32, size=200)], np.uint32)
+    array = device.upload(dividends)
+    found = view(array, "test", "array")
+    source = Source.of(request.path.with_name("divide.cu"), {})
+    plan = Plan((Launch(source, "divide_all", 1, len(dividends), (Slot(0), divisor(d))),))
+    found.form.runner.bind(plan)((found.address,), (), None)
+    np.testing.assert_array_equal(device.download(array), dividends // np.uint32(d))

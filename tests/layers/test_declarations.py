@@ -1,0 +1,36 @@
+"""Walks what every layer declares."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+from pycudaops.testing.compare import generator_for
+from pycudaops.testing.declarations import all_declarations
+from pycudaops.testing.selftest import run_case
+
+DECLARATIONS = all_declarations()
+CASES = {f"{name}-{i}": case for name, found in DECLARATIONS.items() for i, case in enumerate(found.cases())}
+BAD_CALLS = [(name, bad) for name, found in DECLARATIONS.items() for bad in found.bad_calls]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_kernels_match_the_definition(name, gpu_name):
+    assert run_case(CASES[name], emulate=gpu_name is None) <= 1, CASES[name]
+
+
+@pytest.mark.parametrize(("layer", "bad"), BAD_CALLS, ids=[f"{name}-{bad.message}" for name, bad in BAD_CALLS])
+def test_bad_calls_are_refused_by_name(layer, bad, side):
+    with pytest.raises(bad.error, match=f"{layer}: .*{bad.message}"):
+        bad.call(side.upload)
+
+
+@pytest.mark.parametrize("layer", DECLARATIONS)
+def test_repr_and_pickle_rebuild_the_layer(layer):
+    for case in DECLARATIONS[layer].cases():
+        inputs = case.inputs(generator_for(case))
+        keywords = {name: value for name, value in case.keywords.items() if name != "beta"}
+        expected = getattr(case.layer, case.method)(*inputs, **keywords)
+        names = {layer: DECLARATIONS[layer].layer, "inf": np.inf}
+        for twin in (pickle.loads(pickle.dumps(case.layer)), eval(repr(case.layer), names)):
+            assert getattr(twin, case.method)(*inputs, **keywords).tobytes() == expected.tobytes()

@@ -1,0 +1,53 @@
+"""Inputs and outputs recorded from the original implementations."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from pycudaops import GaussianPool, NearestUpsample
+from pycudaops.legacy import GaussianPoolCPU, GaussianPoolGPU
+from pycudaops.testing.compare import compare
+
+
+def recorded(operator):
+    cases = {}
+    with np.load(Path(__file__).parents[1] / "vectors.npz") as vectors:
+        for key in vectors:
+            name, case, field = key.split("/")
+            if name == operator:
+                cases.setdefault(case, {})[field] = (
+                    json.loads(vectors[key].item()) if field == "params" else vectors[key]
+                )
+    assert cases
+    return pytest.mark.parametrize("case", cases.values(), ids=cases)
+
+
+@recorded("gaussian_l2")
+@pytest.mark.parametrize("legacy", [GaussianPoolGPU, GaussianPoolCPU])
+def test_legacy_classes(case, legacy, side):
+    params, (c, h, w, n) = case["params"], case["x"].shape
+    pool = legacy(n, c, h, w, *params["window"], *params["stride"], *params["var"], *params["mean"])
+    y, dx = side.upload(case["y_before"]), side.upload(case["dx_before"])
+    pool.fprop(side.upload(case["x"]), y, params["alpha"], params["beta"])
+    pool.bprop(side.upload(case["dy"]), dx, params["alpha"], params["beta"])
+    assert compare(side.download(y), case["y"]) <= 1
+    assert compare(side.download(dx), case["dx"]) <= 1
+
+
+@recorded("gaussian_none")
+def test_padded_unnormalised_pooling(case, side):
+    params = case["params"]
+    mean = [mean - 0.5 * (size % 2 == 0) for mean, size in zip(params["mean"], params["window"], strict=True)]
+    sigma = np.array(params["var"]) ** -0.5
+    pool = GaussianPool(
+        params["window"], params["stride"], params["padding"], sigma=sigma, mean=mean, normalize=None, layout="CHWN"
+    )
+    assert compare(side.download(pool.fprop(side.upload(case["x"]))), case["y"]) <= 1
+    assert compare(side.download(pool.bprop(side.upload(case["dy"]))), case["dx"]) <= 1
+
+
+@recorded("upsample")
+def test_upsampling(case, side):
+    np.testing.assert_array_equal(side.download(NearestUpsample().fprop(side.upload(case["x"]))), case["y"])

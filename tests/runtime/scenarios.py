@@ -1,0 +1,319 @@
+"""Programs that each need a process of their own: `python scenarios.py NAME`. They print nothing when all is well.
+
+They run over the stub driver, where kernels are only counted, and over the real one, where results are checked.
+"""
+
+import ctypes
+import gc
+import multiprocessing
+import os
+import struct
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pycuda.driver as cuda
+from pycuda import gpuarray
+from pytest import raises  # noqa: PT013
+
+import pycudaops
+from pycudaops import GaussianPool, KernelRegistry, NearestUpsample
+from pycudaops.legacy import GaussianPoolGPU
+from pycudaops.runtime import libcuda
+
+DRIVER = ctypes.CDLL("libcuda.so.1")
+STUB = hasattr(DRIVER, "stub_depth")
+X = np.random.default_rng(0).random((2, 3, 8, 8), np.float32)
+POOL = GaussianPool(3, 2, 1)
+SCALE_SOURCE = Path(__file__).with_name("scale.cu")
+
+
+def counter(name):
+    return ctypes.c_long.in_dll(DRIVER, f"stub_{name}").value
+
+
+def allocated():
+    """Bytes of arrays and scratch. The runtime also keeps one byte in each context."""
+    return counter("bytes") // 4 * 4
+
+
+def stack():
+    wrapper = cuda.Context.get_current()
+    return wrapper and wrapper.handle, libcuda.context_id(), STUB and DRIVER.stub_depth()
+
+
+def verify(y, expected):
+    assert y.shape == expected.shape
+    if STUB:
+        assert counter("launches")
+    else:
+        np.testing.assert_allclose(y.get(), expected, atol=1e-5)
+
+
+def pool_once():
+    with KernelRegistry():
+        x = gpuarray.to_gpu(X)
+        y = POOL.fprop(x)
+        verify(y, POOL.fprop(X))
+    return y
+
+
+def in_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+def nesting():
+    cuda.init()
+    before = stack()
+    with KernelRegistry() as registry:
+        inside = stack()
+        with raises(KeyError), registry, KernelRegistry(0):
+            raise KeyError
+        assert stack() == inside != before
+    assert stack() == before
+    with raises(KeyError), KernelRegistry():  # noqa: PT012
+        other = cuda.Device(0).make_context()
+        raise KeyError
+    assert stack() == before
+    other.detach()
+
+
+def arrays_outlive_the_with():
+    with KernelRegistry():
+        x, empty = gpuarray.to_gpu(X), gpuarray.to_gpu(X[:0])
+    before = stack()
+    y = POOL.fprop(x)
+    assert POOL.fprop(empty).shape == (0, 3, 4, 4)
+    assert stack() == before
+    with KernelRegistry():
+        verify(y, POOL.fprop(X))
+
+
+def autoinit():
+    import pycuda.autoinit
+
+    x, before = gpuarray.to_gpu(X), stack()
+    y = in_thread(lambda: POOL.fprop(x))  # The first call, in a thread that has no context.
+    with KernelRegistry():
+        assert stack() == before
+        verify(y, POOL.fprop(X))
+    globals()["kept_until_exit"] = y, pycuda.autoinit
+
+
+def primary_context_first_seen_in_a_thread():
+    import pycuda.autoprimaryctx  # noqa: F401
+
+    x = gpuarray.to_gpu(X)
+    verify(in_thread(lambda: POOL.fprop(x)), POOL.fprop(X))
+    pool_once()
+
+
+def context_destroyed_and_made_again():
+    cuda.init()
+    stale = []
+    for _ in range(3):
+        context = cuda.Device(0).make_context()
+        x = gpuarray.to_gpu(X)
+        stale[:] = [POOL.fprop(x)]  # Dropping the last context's result must not free this one's memory.
+        verify(stale[0], POOL.fprop(X))
+        verify(GaussianPool(17, 1, 8).fprop(x), GaussianPool(17, 1, 8).fprop(X))
+        context.pop()
+        context.detach()
+    with raises(pycudaops.Error, match="no live context"):
+        POOL.fprop(x)
+
+
+def arrays_of_a_context_that_is_not_current():
+    cuda.init()
+    context = cuda.Device(0).make_context()
+    x = gpuarray.to_gpu(X)
+    context.pop()
+    with KernelRegistry():
+        before = stack()
+        y = POOL.fprop(x)
+        assert stack() == before
+        with raises(ValueError, match="must all be in one"):
+            POOL.fprop(x, out=gpuarray.empty(y.shape, y.dtype))
+    context.push()
+    verify(y, POOL.fprop(X))
+    context.pop()
+    context.detach()
+    assert not STUB or allocated() == 0
+
+
+def worker_makes_the_first_call():
+    y = in_thread(pool_once)
+    del y
+    assert not STUB or allocated() == 0
+    with KernelRegistry():
+        globals()["kept_until_exit"] = gpuarray.to_gpu(X), in_thread(pool_once)
+
+
+def threads_share_a_layer():
+    barrier = threading.Barrier(8)
+
+    def work(_):
+        barrier.wait()
+        return pool_once()
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
+    assert not STUB or (counter("modules"), counter("launches"), allocated()) == (1, 8, 0)
+
+
+def uncaught_exception():
+    with KernelRegistry():
+        globals()["kept_until_exit"] = pool_once()
+        raise KeyError("on purpose")
+
+
+def _refused_after_fork(x):
+    with raises(pycudaops.Error, match="spawn"):
+        POOL.fprop(x)
+    with raises(pycudaops.Error, match="spawn"), KernelRegistry():
+        pass
+
+
+def fork():
+    import warnings
+
+    warnings.simplefilter("ignore", DeprecationWarning)  # Python's own, about the driver's threads.
+    for target, arguments in ((pool_once, tuple), (_refused_after_fork, lambda: (pool_once(),))):
+        child = multiprocessing.get_context("fork").Process(target=target, args=(kept := arguments()))
+        child.start()
+        child.join()
+        assert child.exitcode == 0, kept
+
+
+def out_of_memory():
+    with KernelRegistry():
+        x = gpuarray.to_gpu(X)
+        with raises(pycudaops.Error, match=r"15,360,000,000,000 bytes wanted, [\d,]+ of [\d,]+ free"):
+            NearestUpsample(100_000).fprop(x)
+    pool_once()
+
+
+def views():
+    with KernelRegistry():
+        x = gpuarray.to_gpu(X)
+        for strided in (x[:, :, ::2], x.transpose((3, 2, 1, 0))):
+            with raises(ValueError, match="must be C-contiguous. Copy it"):  # noqa: RUF043
+                POOL.fprop(strided)
+        verify(POOL.fprop(x[1:]), POOL.fprop(X[1:]))
+        odd = gpuarray.GPUArray((1, 1, 1, 4), X.dtype, gpudata=int(x.gpudata) + 4, strides=(16, 16, -16, 4), base=x)
+        verify(POOL.fprop(odd), POOL.fprop(X[:1, :1, :1, 1:5]))
+
+
+def scratch_is_reused_and_released():
+    layer = GaussianPool(17, 1, 8)
+    with KernelRegistry():
+        x, y = gpuarray.to_gpu(X), gpuarray.to_gpu(X)
+        layer.fprop(x, out=y)
+        held = STUB and allocated()
+        verify(layer.fprop(x, out=y), layer.fprop(X))
+        assert not STUB or allocated() == held > 2 * X.nbytes
+    assert not STUB or allocated() == 2 * X.nbytes
+
+
+def neon_tensors():
+    """A stand-in for NervanaGPU: its own context and stream, and flat tensors with no flags."""
+    cuda.init()
+    context = cuda.Device(0).make_context()
+    backend, pool = SimpleNamespace(stream=cuda.Stream()), GaussianPoolGPU(8, 2, 3, 8, 3, 3, 2, 2, 1, 1, 0, 0)
+    x, y = gpuarray.to_gpu(X.reshape(-1, 8)), gpuarray.empty((6, 8), X.dtype)
+    tensors = [
+        SimpleNamespace(gpudata=data, shape=array.shape, dtype=np.float32, is_contiguous=True, backend=backend)
+        for array, data in ((x, x.gpudata), (y, int(y.gpudata)))
+    ]
+    pool.fprop(*tensors)
+    assert not STUB or counter("stream") == backend.stream.handle
+    backend.stream.synchronize()
+    verify(y, pool.fprop(X.reshape(-1, 8), np.empty((6, 8), X.dtype)))
+    tensors[0].is_contiguous, tensors[0].strides = False, (16, 1)
+    with raises(ValueError, match="C-contiguous"):
+        pool.fprop(*tensors)
+    context.pop()
+
+
+def own_kernel():
+    with KernelRegistry() as registry:
+        scale = registry.kernel(SCALE_SOURCE, "scale", defines={"T": "float"})
+        x = gpuarray.to_gpu(X)
+        shift = np.array((3, 0.5), np.dtype([("whole", "i4"), ("part", "f8")], align=True))[()]
+        good = [x, np.float16(2), shift, -1, X.size]
+        scale(*good, grid=np.int64(2), block=(256,), shared_bytes=50_000)
+        verify(x, 2 * X + 2.5)
+        if STUB:
+            packed = struct.pack("=Qe6x16siI", int(x.gpudata), 2, shift.tobytes(), -1, X.size)
+            assert bytes((ctypes.c_char * len(packed)).in_dll(DRIVER, "stub_arguments")) == packed
+        for position, bad, error in [
+            (0, X, TypeError),
+            (1, np.float32(2), TypeError),
+            (3, 1.5, TypeError),
+            (4, 2**32, ValueError),
+            (4, x, TypeError),
+        ]:
+            with raises(error, match=f"scale: argument {position + 1} is"):
+                scale(*good[:position], bad, *good[position + 1 :], grid=2, block=256)
+        with raises(TypeError, match="takes 5 arguments, but got 1"):
+            scale(x, grid=1, block=1)
+        with raises(ValueError, match="grid is 0"):
+            scale(*good, grid=0, block=1)
+        with raises(pycudaops.Error, match="scale<<<"):
+            scale(*good, grid=1, block=2048)
+        with raises(ValueError, match=r"\['scale'\]"):
+            registry.kernel(SCALE_SOURCE, "scael", defines={"T": "float"})
+
+
+def edited_files():
+    source, header = Path("my $(kernels), é.cu"), Path("a header.h")
+    source.write_text('#include "a header.h"\nextern "C" __global__ void put(int* out, NUMBER n) { *out = n; }\n')
+    header.write_text("using NUMBER = float;\n")
+    with KernelRegistry() as registry:
+        out = gpuarray.empty(1, np.int32)
+        registry.kernel(source, "put")(out, 7.5, grid=1, block=1)
+        verify(out, np.array([7]))
+        stamp = header.stat()
+        header.write_text("using NUMBER = short;\n")
+        os.utime(header, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+        with raises(TypeError, match="16-bit integer"):
+            registry.kernel(source, "put")(out, 7.5, grid=1, block=1)
+        header.write_text("\n\nusing NUMBER = nonsense;\n")
+        with raises(pycudaops.Error, match=r"a header.h\(3\)"):
+            registry.kernel(source, "put")
+        source.write_text('#include "absent.h"\n')
+        with raises(pycudaops.Error, match=r"é.cu:1.*absent.h"):
+            registry.kernel(source, "put")
+
+
+def hostile_options():
+    with KernelRegistry() as registry:
+        for defines in ({"T": "$(touch owned)"}, {"T": "a,b"}, {"T; touch owned": 1}, {"T": "int -o x"}, {"T": "a\n"}):
+            with raises(ValueError, match="KernelRegistry: define"):
+                registry.kernel(SCALE_SOURCE, "scale", defines=defines)
+        for path in ("absent.cu", 'a"b.cu'):
+            with raises(ValueError, match="KernelRegistry: path"):
+                registry.kernel(path, "scale")
+    assert not Path("owned").exists()
+
+
+def two_devices():
+    with KernelRegistry(0):
+        x = gpuarray.to_gpu(X)
+        with KernelRegistry(1):
+            assert cuda.Context.get_device().name() == "Stub card 1"
+            out = gpuarray.empty((2, 3, 4, 4), X.dtype)
+            verify(POOL.fprop(x), POOL.fprop(X))
+    with raises(ValueError, match=r"Stub card 0 and .* Stub card 1"):
+        POOL.fprop(x, out=out)
+    with raises(ValueError, match="device is 2, but must be below 2"), KernelRegistry(2):
+        pass
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()
+    gc.collect()

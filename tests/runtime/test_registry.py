@@ -1,0 +1,150 @@
+"""Real PyCUDA in processes of its own, over the stub driver and, where there is one, the real driver."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from pycudaops import KernelRegistry
+from pycudaops.runtime import toolkit
+
+SCENARIOS = Path(__file__).with_name("scenarios.py")
+
+
+@pytest.fixture
+def on_stub(python, stub_driver, tmp_path):
+    return lambda name, **variables: python(SCENARIOS, name, cwd=tmp_path, LD_LIBRARY_PATH=stub_driver, **variables)
+
+
+@pytest.fixture(params=["stub", "real"])
+def on_driver(request, python, on_stub, gpu_name, tmp_path):
+    if request.param == "real" and gpu_name is None:
+        pytest.skip("no GPU")
+    return on_stub if request.param == "stub" else lambda name, **extra: python(SCENARIOS, name, cwd=tmp_path, **extra)
+
+
+@pytest.fixture
+def counted(tmp_path):
+    """Variables for an empty cache and an nvcc that logs its runs, and a function that returns new ones."""
+    log, nvcc = tmp_path / "nvcc.log", tmp_path / "toolkit/bin/nvcc"
+    nvcc.parent.mkdir(parents=True)
+    nvcc.write_text(f'#!/bin/sh\necho "$1" >> "{log}"\nexec "{toolkit.find_nvcc()}" "$@"\n')
+    nvcc.chmod(0o755)
+
+    def runs():
+        lines = log.read_text().split() if log.exists() else []
+        log.unlink(missing_ok=True)
+        return lines
+
+    return {"CUDA_HOME": nvcc.parents[1], "PYCUDAOPS_CACHE_DIR": tmp_path / "cache"}, runs
+
+
+def assert_clean(process):
+    assert (process.returncode, process.stdout + process.stderr) == (0, ""), process.stderr
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "nesting",
+        "arrays_outlive_the_with",
+        "autoinit",
+        "primary_context_first_seen_in_a_thread",
+        "context_destroyed_and_made_again",
+        "arrays_of_a_context_that_is_not_current",
+        "worker_makes_the_first_call",
+        "fork",
+        "out_of_memory",
+        "views",
+        "scratch_is_reused_and_released",
+        "neon_tensors",
+        "own_kernel",
+        "edited_files",
+        "hostile_options",
+    ],
+)
+def test_scenario(on_driver, name):
+    assert_clean(on_driver(name))
+
+
+def test_two_devices(on_stub):
+    assert_clean(on_stub("two_devices"))
+
+
+def test_uncaught_exception_exits_normally(on_driver):
+    process = on_driver("uncaught_exception")
+    assert process.returncode == 1
+    assert process.stderr.endswith("KeyError: 'on purpose'\n")
+
+
+def test_threads_compile_once_and_a_cache_hit_runs_no_compiler(on_driver, counted):
+    variables, runs = counted
+    assert_clean(on_driver("threads_share_a_layer", **variables))
+    assert runs().count("--cubin") == 1
+    assert_clean(on_driver("pool_once", **variables))
+    assert runs() == []
+
+
+def test_processes_share_an_empty_cache_and_mend_a_damaged_one(on_stub, counted):
+    variables, runs = counted
+    with ThreadPoolExecutor(8) as pool:
+        for process in pool.map(lambda _: on_stub("pool_once", **variables), range(8)):
+            assert_clean(process)
+    (entry,) = variables["PYCUDAOPS_CACHE_DIR"].iterdir()
+    whole = entry.read_bytes()
+    for damaged in (b"", whole[:100], whole[:-1] + bytes([whole[-1] ^ 1])):
+        entry.write_bytes(damaged)
+        runs()
+        assert_clean(on_stub("pool_once", **variables))
+        assert runs().count("--cubin") == 1
+        assert len(entry.read_bytes()) == len(whole)
+
+
+def test_cache_that_cannot_be_written(on_stub, tmp_path):
+    (tmp_path / "file").touch()
+    assert_clean(on_stub("pool_once", PYCUDAOPS_CACHE_DIR=tmp_path / "file/cache"))
+
+
+def test_card_newer_than_nvcc_gets_ptx(on_stub, counted):
+    variables, runs = counted
+    for expected in (1, 0):
+        assert_clean(on_stub("pool_once", STUB_ARCHITECTURE=990, **variables))
+        assert runs().count("--ptx") == expected
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"STUB_ARCHITECTURE": 30}, "sm_30, which is too old for nvcc"),
+        ({"STUB_DEVICES": 0}, "the driver offers no GPU"),
+        ({"STUB_VERSION": 11080}, "driver is too old"),
+        ({"PATH": "/absent"}, "g++, was not found"),
+    ],
+)
+def test_unusable_machine_is_explained(on_stub, tmp_path, variables, message):
+    process = on_stub("pool_once", PYCUDAOPS_CACHE_DIR=tmp_path, **variables)
+    assert process.returncode == 1
+    assert "UnavailableError" in process.stderr.splitlines()[-1]
+    assert message in process.stderr.splitlines()[-1]
+
+
+def test_importing_and_numpy_arrays_never_touch_cuda(python, stub_driver):
+    program = """
+import ctypes, sys, numpy, pycudaops, pycudaops.cli, pycudaops.legacy
+pycudaops.KernelRegistry()
+pycudaops.GaussianPool(2).fprop(numpy.ones((1, 1, 4, 4)))
+assert "pycuda" not in sys.modules
+assert not ctypes.c_long.in_dll(ctypes.CDLL("libcuda.so.1"), "stub_initialised").value
+"""
+    assert_clean(python("-c", program, LD_LIBRARY_PATH=stub_driver))
+
+
+def test_missing_pycuda_names_the_remedy(python, stub_driver):
+    program = "import sys, pycudaops; sys.modules['pycuda'] = None; pycudaops.KernelRegistry().__enter__()"
+    assert "Run `pycudaops setup-gpu`" in python("-c", program, LD_LIBRARY_PATH=stub_driver).stderr
+
+
+@pytest.mark.parametrize(("device", "error"), [(-1, ValueError), ("0", TypeError), (True, TypeError)])
+def test_bad_device(device, error):
+    with pytest.raises(error, match="KernelRegistry: device"):
+        KernelRegistry(device)

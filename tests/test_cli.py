@@ -1,0 +1,101 @@
+import dataclasses
+import json
+from functools import partial
+
+import pytest
+from click.testing import CliRunner
+
+from pycudaops import NearestUpsample
+from pycudaops.cli import main
+from pycudaops.layers.nearest_upsample import Repetition
+from pycudaops.testing import benchmark
+from pycudaops.testing.cases import image_rows
+from pycudaops.testing.declarations import nearest_upsample
+
+
+@pytest.fixture
+def declare(monkeypatch):
+    """Shrinks NearestUpsample's declaration."""
+
+    def change(**fields):
+        monkeypatch.setattr(
+            nearest_upsample, "DECLARATION", dataclasses.replace(nearest_upsample.DECLARATION, **fields)
+        )
+
+    rows = partial(image_rows, NearestUpsample(), "small", (4, 3, 8, 8), "float32", lambda method: {})
+    change(cases=lambda: nearest_upsample.DECLARATION.tiny, rows=rows)
+    return change
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+def test_selftest_passes_and_says_where_it_ran(declare):
+    result = invoke("selftest", "NearestUpsample", "--emulate")
+    assert result.exit_code == 0
+    assert all(text in result.stdout for text in ("NearestUpsample", " 2 ", "host emulation", "pass"))
+    report = json.loads(invoke("selftest", "NearestUpsample", "--emulate", "--json").stdout)
+    assert (report["passed"], report["layers"][0]["cases"], report["layers"][0]["failures"]) == (True, 2, [])
+
+
+def test_selftest_names_the_case_and_element_of_a_mismatch(declare, monkeypatch):
+    forward = Repetition.forward
+    monkeypatch.setattr(Repetition, "forward", lambda self, x: -forward(self, x))
+    result = invoke("selftest", "NearestUpsample", "--emulate")
+    assert result.exit_code == 1
+    assert "fprop(float32[1, 2, 8, 8], inference=True): element (0, 0, 0, 0) is" in result.stdout
+
+
+def test_selftest_never_passes_with_nothing_run(declare):
+    declare(cases=list)
+    assert invoke("selftest", "NearestUpsample", "--emulate").exit_code == 1
+    result = invoke("selftest", "Nearest", "--emulate")
+    assert result.exit_code == 2
+    assert "'Nearest' is not one of" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "message"),
+    [
+        (["selftest"], {"STUB_DEVICES": 0}, "no GPU"),
+        (["bench"], {"STUB_DEVICES": 0}, "no GPU"),
+        (["selftest", "--emulate"], {"PATH": "/absent"}, "g++"),
+        (["setup-gpu"], {"STUB_VERSION": 12040}, "driver 580"),
+    ],
+)
+def test_exit_3_names_what_is_missing(python, stub_driver, arguments, variables, message):
+    process = python("-m", "pycudaops", *arguments, LD_LIBRARY_PATH=stub_driver, **variables)
+    assert (process.returncode, process.stdout) == (3, "")
+    assert message in process.stderr
+    assert "Traceback" not in process.stderr
+
+
+def test_info(python, stub_driver, tmp_path):
+    lines = python("-m", "pycudaops", "info", LD_LIBRARY_PATH=stub_driver, PYCUDAOPS_CACHE_DIR=tmp_path).stdout
+    assert all(text in lines for text in ("1: Stub card 1, sm_90", "CUDA 13.0", "nvcc", "PyCUDA", f"{tmp_path}, 0 k"))
+    assert "missing" not in lines
+    process = python("-m", "pycudaops", "info", LD_LIBRARY_PATH=stub_driver, PATH="/absent")
+    assert process.returncode == 0
+    assert "missing: the host compiler, g++, was not found. Install it" in process.stdout
+
+
+def test_bench_prints_and_plots_a_report(monkeypatch, tmp_path):
+    rows = [benchmark.Timing("a row", 0.1, 0.125, 0.8, {"eager": 0.5})]
+    report = benchmark.Report("A card", 3000, "2.11", [benchmark.LayerTimings("A layer", 0.8, {"fprop": 9}, rows)])
+    monkeypatch.setattr(benchmark, "run", lambda *arguments, **keywords: report)
+    result = invoke("bench", "--plot", tmp_path / "chart.png")
+    assert "a row 0.100 0.125 80% 0.500" in " ".join(result.stdout.split())
+    assert [path.read_bytes()[:4] for path in tmp_path.iterdir()] == [b"\x89PNG"]
+
+
+@pytest.mark.parametrize(("name", "message"), [("chart.txt", "must end in"), ("absent/chart.png", "not a folder")])
+def test_bench_checks_the_plots_path_first(tmp_path, name, message):
+    result = invoke("bench", "--plot", tmp_path / name)
+    assert result.exit_code == 2
+    assert message in result.stderr
+
+
+def test_bench_on_the_gpu(gpu, declare):
+    (layer,) = json.loads(invoke("bench", "NearestUpsample", "--json", "--no-peers").stdout)["layers"]
+    assert [0 < row["floor_ms"] < row["ms"] for row in layer["rows"]] == [True, True]

@@ -1,0 +1,58 @@
+"""nvcc compiles every kernel, in every element type, for each architecture, with warnings as errors."""
+
+import re
+import subprocess
+from dataclasses import dataclass, field
+
+import pytest
+
+from pycudaops.core.plan import KERNEL_FOLDER, Source
+from pycudaops.runtime import compiler, toolkit
+from pycudaops.testing.compare import generator_for
+from pycudaops.testing.declarations import all_declarations
+from pycudaops.testing.emulator import Emulator
+
+
+@dataclass(frozen=True)
+class Recorder(Emulator):
+    plans: list = field(default_factory=list, compare=False)
+
+    def bind(self, plan):
+        self.plans.append(plan)
+
+
+def plans_for(cases):
+    recorder = Recorder()
+    for case in cases:
+        keywords = {name: value for name, value in case.keywords.items() if name != "beta"}
+        getattr(case.layer, case.method)(*map(recorder.upload, case.inputs(generator_for(case))), **keywords)
+    return recorder.plans
+
+
+LAUNCHES = [
+    launch for found in all_declarations().values() for plan in plans_for(found.cases()) for launch in plan.launches
+]
+
+
+def variety(launch):
+    defines = dict(launch.source.defines)
+    return launch.kernel, defines.get("BACKWARD"), defines.get("ELEMENT", defines.get("OUT_ELEMENT"))
+
+
+SOURCES = sorted({*{variety(launch): launch.source for launch in LAUNCHES}.values(), Source.of("benchmark.cu", {})})
+
+
+def test_declared_cases_reach_every_kernel():
+    texts = [path.read_text() for path in KERNEL_FOLDER.glob("*.cu") if path.name != "benchmark.cu"]
+    kernels = {name for text in texts for name in re.findall(r"__global__ void (?:__launch_bounds__.*\s)?(\w+)", text)}
+    assert kernels == {launch.kernel for launch in LAUNCHES}
+
+
+@pytest.mark.parametrize("source", SOURCES, ids=[f"{source.path.stem}-{i}" for i, source in enumerate(SOURCES)])
+def test_compiles_without_warnings(source, tmp_path):
+    targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in (75, 80, 90, 100)]
+    options = [*compiler.OPTIONS, *source.options, *targets, "--fatbin", "-Werror=all-warnings"]
+    process = subprocess.run(
+        [toolkit.find_nvcc(), *options, source.path, "-o", tmp_path / "out"], capture_output=True, text=True
+    )
+    assert (process.returncode, process.stdout + process.stderr) == (0, ""), source
