@@ -136,13 +136,6 @@ pool_direct(const T* __restrict__ in, T* __restrict__ out, Sum alpha, Sum beta,
     const int run = peel(item, g.runs);
     const Bands b = locate(in, out, g, item, run * X::input_step * inner + channel, run * X::outputs * inner + channel);
 
-#if PREFETCH && defined(__CUDA_ARCH__)
-#pragma unroll
-    for (int m = AHEAD + 1; m < Y::inputs; m++) {
-        const int offset = threadIdx.x % X::input_step * inner;
-        if (b.in.holds(m, offset)) asm volatile("prefetch.global.L2 [%0];" ::"l"(b.in.address(m, offset)));
-    }
-#endif
     Filter<Y, Sum, kRunLength> filter{down, b.run};
     pipeline<Y::inputs, AHEAD>(
         [&](int m) { return fetch_run<T, IN_WIDTH>(inner, [&](int offset) { return b.in.read(m, offset); }); },
@@ -158,11 +151,13 @@ pool_direct(const T* __restrict__ in, T* __restrict__ out, Sum alpha, Sum beta,
 #else
 
 // A block owns `bands` bands of one strip of columns, and shared memory holds the image between the two filters. The
-// filter down works on flat rows. It touches the bigger array: the input or, with ACROSS_FIRST, the output.
+// filter down works on flat rows. It touches the bigger array: the input or, with ACROSS_FIRST, the output. With SLICE,
+// a tile holds only that many of the channels, which leaves room for more pixels.
 struct Tile {
     int bands;
     int pitch;        // of a row in shared memory
     int margin;       // elements of that row before the strip, for the padding
+    Divisor slices;   // of the channels
     Divisor strips;   // across the image
     Divisor vectors;  // of FLAT_WIDTH elements, that cover a row in shared memory
 };
@@ -214,11 +209,12 @@ pool_tiled(const T* __restrict__ in, T* __restrict__ out, Sum alpha, Sum beta,
     Sum* const middle = reinterpret_cast<Sum*>(shared_memory);
 
     unsigned block = blockIdx.x;
+    const int slice = SLICE ? peel(block, tile.slices) * SLICE : 0;
     const int first_run = peel(block, tile.strips) * int(g.runs.value);
     const Index first_band = Index(block) * tile.bands;
     const unsigned bands = min(Index(tile.bands), all_bands - first_band);
     const int inner = INNER ? INNER : g.inner, in_step = X::input_step * inner, out_step = X::outputs * inner;
-    const int flat_step = ACROSS_FIRST ? out_step : in_step;
+    const int depth = SLICE ? SLICE : inner, tile_step = (ACROSS_FIRST ? X::outputs : X::input_step) * depth;
 
 #if STAGED
     const Staging staging(middle + tile.bands * kTileRows * tile.pitch, out, g, first_band, first_band + bands);
@@ -236,7 +232,12 @@ pool_tiled(const T* __restrict__ in, T* __restrict__ out, Sum alpha, Sum beta,
         for (unsigned item = threadIdx.x; item < bands * unsigned(tile.vectors.value); item += blockDim.x) {
             unsigned band = item;
             const int column = peel(band, tile.vectors) * FLAT_WIDTH;
-            const int origin = first_run * flat_step - tile.margin + column;
+            int origin = first_run * tile_step - tile.margin + column;
+#if SLICE
+            const int channel = column % SLICE;
+            if (slice + channel >= inner) continue;
+            origin = (origin - channel) / SLICE * inner + slice + channel;
+#endif
             const Bands b = locate(in, out, g, first_band + band, origin, origin);
             Sum* const rows = middle + band * kTileRows * tile.pitch + column;
 
@@ -269,14 +270,16 @@ pool_tiled(const T* __restrict__ in, T* __restrict__ out, Sum alpha, Sum beta,
             unsigned band = item;
             const int channel = kDense ? 0 : peel(band, g.groups) * CHANNELS;
             const int local_run = peel(band, g.runs), run = first_run + local_run;
-            const Bands b = locate(in, out, g, first_band + band, run * in_step + channel, run * out_step + channel);
-            Sum* const rows = middle + band * kTileRows * tile.pitch + tile.margin + local_run * flat_step + channel;
+            const int first = slice + channel;
+            if (SLICE && first >= inner) continue;
+            const Bands b = locate(in, out, g, first_band + band, run * in_step + first, run * out_step + first);
+            Sum* const rows = middle + band * kTileRows * tile.pitch + tile.margin + local_run * tile_step + channel;
 #if ACROSS_FIRST
             pipeline<kTileRows, AHEAD>(
                 [&](int m) { return fetch_run<T, IN_WIDTH>(inner, [&](int offset) { return b.in.read(m, offset); }); },
                 [&](int m, const auto& fetched) {
                     const auto result = filter_across<T, IN_WIDTH>(fetched, across, run);
-                    scatter_run<SHARED_WIDTH>(result.at, inner, [&](int offset, const Sum* values) {
+                    scatter_run<SHARED_WIDTH>(result.at, depth, [&](int offset, const Sum* values) {
                         store_shared<SHARED_WIDTH>(rows + m * tile.pitch + offset, round_to<Sum, SHARED_WIDTH>(values));
                     });
                 });
@@ -284,7 +287,7 @@ pool_tiled(const T* __restrict__ in, T* __restrict__ out, Sum alpha, Sum beta,
 #pragma unroll
             for (int n = 0; n < kTileRows; n++) {
                 const auto fetched = fetch_run<Sum, SHARED_WIDTH>(
-                    inner, [&](int offset) { return load<SHARED_WIDTH>(rows + n * tile.pitch + offset); });
+                    depth, [&](int offset) { return load<SHARED_WIDTH>(rows + n * tile.pitch + offset); });
                 const auto result = filter_across<Sum, SHARED_WIDTH>(fetched, across, run);
                 scatter_run<OUT_WIDTH>(result.at, inner, [&](int offset, const Sum* values) { write(b, n, offset, values); });
             }

@@ -24,7 +24,7 @@ from pycudaops.testing.selftest import locate
 PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket")
 SIDE = 288
 
-pool, upsample = GaussianPool(7, 4, 3, sigma=1.5, padding_mode="reflect"), NearestUpsample(4)
+pool, upsample = GaussianPool(9, 4, 4, sigma=2.2, padding_mode="reflect"), NearestUpsample(4)
 STEPS: dict[str, Callable[..., Any]] = {
     "GaussianPool.fprop": pool.fprop,
     "NearestUpsample.fprop": upsample.fprop,
@@ -40,7 +40,7 @@ def load_batch(count: int) -> Array:
     for index in range(count):
         photograph = photographs[index % len(photographs)]
         spare = np.subtract(photograph.shape[1:], SIDE)
-        top, left = spare // (4, 2) if index < len(photographs) else rng.integers(spare)
+        top, left = spare // (8, 2) if index < len(photographs) else rng.integers(spare)
         crops.append(photograph[:, top : top + SIDE, left : left + SIDE])
     return np.ascontiguousarray(crops, np.float32) / 255
 

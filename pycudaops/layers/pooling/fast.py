@@ -24,13 +24,13 @@ class Tiling(NamedTuple):
     run_y: int
     run_x: int
     ahead: int  # rows fetched before they are needed
-    threads: int
     resident_blocks: int  # of 256 threads on each multiprocessor, which caps the registers
+    threads: int = 128
     bands: int = 0  # in a tile
     strip_runs: int = 0  # across a tile
     flat_width: int = 0  # elements that a thread of a tile filters down
     staged: bool = False  # whether a tile's output leaves through shared memory
-    prefetch: int = 0
+    slice: int = 0  # the channels in a tile, if not all
 
 
 def supports(problem: Problem) -> bool:
@@ -76,10 +76,17 @@ def across_first(problem: Problem) -> bool:
     return problem.backward and problem.across.stride > 1
 
 
+def _shared_width(problem: Problem, tiling: Tiling) -> int:
+    """Return the elements in one access to shared memory by the filter across."""
+    dense = tiling.channels == problem.big.inner
+    step = tiling.channels * (tiling.run_x * problem.across.stride if dense else 1)
+    return gcd(VECTOR_BYTES // sum_type(problem.operands.dtype).itemsize, step)
+
+
 def tile_shape(problem: Problem, tiling: Tiling) -> TileShape:
     """Lay out one band in shared memory."""
-    across, inner, dtype = problem.across, problem.big.inner, problem.operands.dtype
-    unit = max(tiling.flat_width, 4)  # Rows start where a vector of either kind can.
+    across, inner, dtype = problem.across, tiling.slice or problem.big.inner, problem.operands.dtype
+    unit = max(tiling.flat_width, _shared_width(problem, tiling))  # Rows start where a vector of either kind can.
     windows = tiling.strip_runs * tiling.run_x
     out_rows = tiling.run_y * (problem.down.stride if problem.backward else 1)
     if across_first(problem):
@@ -105,7 +112,7 @@ def plan(problem: Problem, tiling: Tiling) -> Plan:
     source, result, operands = problem.source, problem.result, problem.operands
     sums, inner = sum_type(operands.dtype), source.inner
     row_runs, runs = count_runs(problem, tiling.run_y, tiling.run_x)
-    bands, groups = source.outer * row_runs, inner // tiling.channels
+    bands, groups = source.outer * row_runs, (tiling.slice or inner) // tiling.channels
 
     # What divides the offset of every run's first element, on each side.
     small_step = tiling.run_x * inner if groups == 1 else tiling.channels
@@ -128,7 +135,6 @@ def plan(problem: Problem, tiling: Tiling) -> Plan:
         "AHEAD": tiling.ahead,
         "RESIDENT_BLOCKS": tiling.resident_blocks,
         "WIDE_INDEX": needs_wide_index(bands * runs * groups),
-        "PREFETCH": tiling.prefetch,
         **_axis_defines("Y", problem.down, tiling.run_y),
         **_axis_defines("X", problem.across, tiling.run_x),
     }
@@ -145,10 +151,12 @@ def plan(problem: Problem, tiling: Tiling) -> Plan:
         )
 
     defines["OUT_WIDTH" if across_first(problem) else "IN_WIDTH"] = defines["FLAT_WIDTH"] = tiling.flat_width
-    defines["ACROSS_FIRST"], defines["STAGED"] = across_first(problem), tiling.staged
-    defines["SHARED_WIDTH"] = gcd(VECTOR_BYTES // sums.itemsize, big_step)
+    defines |= {"ACROSS_FIRST": across_first(problem), "STAGED": tiling.staged, "SLICE": tiling.slice}
+    defines["SHARED_WIDTH"] = _shared_width(problem, tiling)
     shape, strips = tile_shape(problem, tiling), ceil_div(runs, tiling.strip_runs)
-    tile = struct.pack("=3i4x", tiling.bands, shape.pitch, shape.margin) + divisor(strips) + divisor(shape.vectors)
-    code, blocks = Source.of("gaussian_pool.cu", defines), strips * ceil_div(bands, tiling.bands)
+    slices = ceil_div(inner, tiling.slice or inner)
+    tile = struct.pack("=3i4x", tiling.bands, shape.pitch, shape.margin)
+    tile += divisor(slices) + divisor(strips) + divisor(shape.vectors)
+    code, blocks = Source.of("gaussian_pool.cu", defines), slices * strips * ceil_div(bands, tiling.bands)
     shared = tiling.bands * shape.band_bytes
     return Plan((Launch(code, "pool_tiled", blocks, tiling.threads, (*arguments, bands, tile), shared),))

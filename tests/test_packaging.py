@@ -1,0 +1,31 @@
+import shutil
+import zipfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_wheel_holds_the_tree_and_runs_without_a_checkout(python, tmp_path):
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
+    tree = shutil.copytree(ROOT, tmp_path / "tree", ignore=ignored)
+    built = python("-m", "build", "--no-isolation", "--outdir", tmp_path, tree)
+    assert built.returncode == 0, built.stderr
+
+    def files(folder):
+        return [path.relative_to(tree / folder) for path in (tree / folder).rglob("*") if path.is_file()]
+
+    expected = {f"pycudaops/{name}" for name in files("pycudaops") if "__pycache__" not in name.parts}
+    expected |= {f"pycudaops/_cuda/{name}" for name in files("cuda")}
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {name for name in wheel.namelist() if name.startswith("pycudaops/")} == expected
+        wheel.extractall(tmp_path / "site")
+
+    program = """
+from pycudaops.core.plan import KERNEL_FOLDER
+from pycudaops.testing.declarations import all_declarations
+from pycudaops.testing.selftest import run_case
+assert KERNEL_FOLDER.match("site/pycudaops/_cuda")
+assert all(run_case(found.tiny[0], emulate=True) <= 1 for found in all_declarations().values())
+"""
+    process = python("-c", program, cwd=tmp_path, PYTHONPATH=tmp_path / "site")
+    assert process.returncode == 0, process.stderr

@@ -1,0 +1,23 @@
+"""Layers pickled by a release open in every later one. Never regenerate the files: add new ones."""
+
+import pickle
+from pathlib import Path
+
+import pytest
+
+from pycudaops import GaussianPool, NearestUpsample
+from pycudaops.legacy import GaussianPoolCPU, GaussianPoolGPU
+
+STORED = {
+    "GaussianPool-0.1.0": GaussianPool(
+        (3, 4), (2, 1), ((1, 0), (2, 3)), sigma=(1.5, 2), mean=(0.25, -0.5), normalize="l2", padding_mode="reflect", layout="NHWC"
+    ),
+    "NearestUpsample-0.1.0": NearestUpsample((2, 3), layout="CHWN"),
+    "GaussianPoolGPU-0.1.0": GaussianPoolGPU(32, 1, 6, 6, 3, 2, 3, 1, 1, 0.5, 0.25, 0),
+    "GaussianPoolCPU-0.1.0": GaussianPoolCPU(32, 1, 6, 6, 3, 2, 3, 1, 1, 0.5, 0.25, 0),
+}
+
+
+@pytest.mark.parametrize("path", sorted(Path(__file__).with_name("pickles").iterdir()), ids=lambda path: path.stem)
+def test_stored_layer_opens_whole(path):
+    assert repr(pickle.loads(path.read_bytes())) == repr(STORED[path.stem])
