@@ -13,6 +13,7 @@
 // the channel count is compiled in.
 #include "include/divide.cuh"
 #include "include/filter.cuh"
+#include "include/staging.cuh"
 
 using T = ELEMENT;
 using Sum = SumOf<T>;
@@ -93,6 +94,9 @@ struct Band {
     __device__ __forceinline__ bool holds(int row, int offset) const {
         return (row >= RowsBehind || start + row >= 0) & (row < rows_left) & (unsigned(origin + offset) < unsigned(length));
     }
+    __device__ __forceinline__ Element* nearest_row(int row) const {
+        return first + (long long)max(min(row, rows_left), -start) * length;
+    }
     __device__ __forceinline__ Element* address(int row, int offset) const {
         Element* const line = advance(first, row, length);
         return INNER ? line + offset : advance(line, 1, offset);
@@ -152,7 +156,8 @@ pool_direct(const T* __restrict__ in, T* __restrict__ out, Sum alpha, Sum beta,
 
 // A block owns `bands` bands of one strip of columns, and shared memory holds the image between the two filters. The
 // filter down works on flat rows. It touches the bigger array: the input or, with ACROSS_FIRST, the output. With SLICE,
-// a tile holds only that many of the channels, which leaves room for more pixels.
+// a tile holds only that many of the channels, which leaves room for more pixels. STAGED_IN and STAGED_OUT pass a tile
+// of whole rows through shared memory on its way in or out (include/staging.cuh).
 struct Tile {
     int bands;
     int pitch;        // of a row in shared memory
@@ -164,42 +169,6 @@ struct Tile {
 
 constexpr int kTileRows = ACROSS_FIRST ? Y::inputs : Y::outputs;                       // for each band
 constexpr int kPiece = FLAT_WIDTH * sizeof(Sum) > 16 ? 16 / sizeof(Sum) : FLAT_WIDTH;  // in one shared access
-
-// With STAGED, rows of the output are too poorly aligned for wide stores. Whole rows of adjacent bands are one range
-// of memory, though, so they are gathered in shared memory and leave it as aligned vectors.
-struct Staging {
-    static constexpr int width = 16 / sizeof(T);
-    T* shared;
-    T* global;  // aligned, and at the same place in the range as `shared`
-    int begin, end;
-
-    static __device__ __forceinline__ T* start_of(T* out, const Geometry& g, Index band) {
-        return locate(nullptr, out, g, band, 0, 0).out.first;
-    }
-
-    __device__ __forceinline__ Staging(void* memory, T* out, const Geometry& g, Index first_band, Index end_band) {
-        T* const start = start_of(out, g, first_band);
-        begin = reinterpret_cast<size_t>(start) % 16 / sizeof(T);
-        shared = static_cast<T*>(memory), global = start - begin, end = start_of(out, g, end_band) - global;
-    }
-
-    template <int N>
-    __device__ __forceinline__ void write(const Band<T, 0>& out, int row, int offset, const Sum* values) const {
-        T* const to = shared + (int(out.first - global) + row * out.length + offset);
-#pragma unroll
-        for (int i = 0; i < N; i++)
-            if (out.holds(row, offset + i)) to[i] = T(values[i]);
-    }
-
-    __device__ __forceinline__ void flush() const {
-        const int first = (begin + width - 1) / width * width, last = max(end / width * width, first);
-        for (int i = first + threadIdx.x * width; i < last; i += blockDim.x * width)
-            store<width>(global + i, load<width>(shared + i));
-        const int ragged = threadIdx.x < width ? threadIdx.x : last + threadIdx.x - width;
-        if (threadIdx.x < 2 * width && ragged >= begin && ragged < (threadIdx.x < width ? min(first, end) : end))
-            global[ragged] = shared[ragged];
-    }
-};
 
 extern "C" __global__ void __launch_bounds__(256, RESIDENT_BLOCKS)
 pool_tiled(const T* __restrict__ in, T* __restrict__ out, Sum alpha, Sum beta,
@@ -216,12 +185,25 @@ pool_tiled(const T* __restrict__ in, T* __restrict__ out, Sum alpha, Sum beta,
     const int inner = INNER ? INNER : g.inner, in_step = X::input_step * inner, out_step = X::outputs * inner;
     const int depth = SLICE ? SLICE : inner, tile_step = (ACROSS_FIRST ? X::outputs : X::input_step) * depth;
 
-#if STAGED
-    const Staging staging(middle + tile.bands * kTileRows * tile.pitch, out, g, first_band, first_band + bands);
+#if STAGED_IN || STAGED_OUT
+    // The input has been used by the time that there is any output, so they share their space.
+    void* const spare = shared_memory + (tile.bands * kTileRows * tile.pitch * sizeof(Sum) + 15) / 16;
+    const Bands top = locate(in, out, g, first_band, 0, 0), bottom = locate(in, out, g, first_band + bands - 1, 0, 0);
+    const Staging<T> staged_in(spare, top.in.nearest_row(0), bottom.in.nearest_row(Y::inputs));
+    const Staging<T> staged_out(spare, top.out.first, bottom.out.nearest_row(Y::outputs));
 #endif
+    const auto read = [&](const Bands& b, int row, int offset) {
+#if STAGED_IN
+        const T* const from = staged_in.mirror(b.in.first) + row * b.in.length + offset;
+        return b.in.holds(row, offset) ? load<IN_WIDTH>(from) : Bits<T, IN_WIDTH>{};
+#else
+        return b.in.read(row, offset);
+#endif
+    };
     const auto write = [&](const Bands& b, int row, int offset, const Sum* values) {
-#if STAGED
-        staging.write<OUT_WIDTH>(b.out, row, offset, values);
+#if STAGED_OUT
+        T* const to = staged_out.mirror(b.out.first) + row * b.out.length + offset;
+        if (b.out.holds(row, offset)) store_shared<OUT_WIDTH>(to, round_to<T, OUT_WIDTH>(values));
 #else
         b.out.write(row, offset, values, {alpha, beta});
 #endif
@@ -249,11 +231,21 @@ pool_tiled(const T* __restrict__ in, T* __restrict__ out, Sum alpha, Sum beta,
 #pragma unroll
                 for (int i = 0; i < FLAT_WIDTH; i += kPiece)
                     widen<Sum, kPiece>(load<kPiece>(rows + m * tile.pitch + i), input + i);
-                filter.feed(m, input, [&](int n, const Sum* sums) { write(b, n, 0, sums); });
+                filter.feed(m, input, [&](int n, const Sum* sums) {
+#pragma unroll
+                    for (int i = 0; i < FLAT_WIDTH; i += OUT_WIDTH) write(b, n, i, sums + i);
+                });
             }
 #else
-            pipeline<Y::inputs, AHEAD>([&](int m) { return b.in.read(m, 0); }, [&](int m, const auto& fetched) {
-                widen<T, FLAT_WIDTH>(fetched, input);
+            const auto fetch = [&](int m) {
+                Values<Bits<T, IN_WIDTH>, FLAT_WIDTH / IN_WIDTH> fetched;
+#pragma unroll
+                for (int i = 0; i < FLAT_WIDTH; i += IN_WIDTH) fetched.at[i / IN_WIDTH] = read(b, m, i);
+                return fetched;
+            };
+            pipeline<Y::inputs, AHEAD>(fetch, [&](int m, const auto& fetched) {
+#pragma unroll
+                for (int i = 0; i < FLAT_WIDTH; i += IN_WIDTH) widen<T, IN_WIDTH>(fetched.at[i / IN_WIDTH], input + i);
                 filter.feed(m, input, [&](int n, const Sum* sums) {
 #pragma unroll
                     for (int i = 0; i < FLAT_WIDTH; i += kPiece)
@@ -276,7 +268,7 @@ pool_tiled(const T* __restrict__ in, T* __restrict__ out, Sum alpha, Sum beta,
             Sum* const rows = middle + band * kTileRows * tile.pitch + tile.margin + local_run * tile_step + channel;
 #if ACROSS_FIRST
             pipeline<kTileRows, AHEAD>(
-                [&](int m) { return fetch_run<T, IN_WIDTH>(inner, [&](int offset) { return b.in.read(m, offset); }); },
+                [&](int m) { return fetch_run<T, IN_WIDTH>(inner, [&](int offset) { return read(b, m, offset); }); },
                 [&](int m, const auto& fetched) {
                     const auto result = filter_across<T, IN_WIDTH>(fetched, across, run);
                     scatter_run<SHARED_WIDTH>(result.at, depth, [&](int offset, const Sum* values) {
@@ -295,12 +287,16 @@ pool_tiled(const T* __restrict__ in, T* __restrict__ out, Sum alpha, Sum beta,
         }
     };
 
+#if STAGED_IN
+    staged_in.fill();
+    __syncthreads();
+#endif
     ACROSS_FIRST ? filter_rows() : filter_columns();
     __syncthreads();
     ACROSS_FIRST ? filter_columns() : filter_rows();
-#if STAGED
+#if STAGED_OUT
     __syncthreads();
-    staging.flush();
+    staged_out.flush();
 #endif
 }
 

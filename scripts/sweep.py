@@ -60,7 +60,9 @@ def padding_cells() -> Iterator[tuple[str, str, list[Row]]]:
 def main() -> None:
     shapes, paddings = list(shape_cells()), list(padding_cells())
     with ThreadPoolExecutor() as pool:  # Checking the rows side by side also compiles their kernels side by side.
-        list(pool.map(lambda row: run_case(row.case, emulate=False), (r for *_, rows in shapes + paddings for r in rows)))
+        list(
+            pool.map(lambda row: run_case(row.case, emulate=False), (r for *_, rows in shapes + paddings for r in rows))
+        )
 
     with KernelRegistry():
         stopwatch = Stopwatch()

@@ -10,7 +10,14 @@ from pycudaops.legacy import GaussianPoolCPU, GaussianPoolGPU
 
 STORED = {
     "GaussianPool-0.1.0": GaussianPool(
-        (3, 4), (2, 1), ((1, 0), (2, 3)), sigma=(1.5, 2), mean=(0.25, -0.5), normalize="l2", padding_mode="reflect", layout="NHWC"
+        (3, 4),
+        (2, 1),
+        ((1, 0), (2, 3)),
+        sigma=(1.5, 2),
+        mean=(0.25, -0.5),
+        normalize="l2",
+        padding_mode="reflect",
+        layout="NHWC",
     ),
     "NearestUpsample-0.1.0": NearestUpsample((2, 3), layout="CHWN"),
     "GaussianPoolGPU-0.1.0": GaussianPoolGPU(32, 1, 6, 6, 3, 2, 3, 1, 1, 0.5, 0.25, 0),

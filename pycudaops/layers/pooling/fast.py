@@ -29,8 +29,9 @@ class Tiling(NamedTuple):
     bands: int = 0  # in a tile
     strip_runs: int = 0  # across a tile
     flat_width: int = 0  # elements that a thread of a tile filters down
-    staged: bool = False  # whether a tile's output leaves through shared memory
+    staged_out: bool = False  # whether a tile's output leaves through shared memory
     slice: int = 0  # the channels in a tile, if not all
+    staged_in: bool = False  # whether a tile's input arrives through shared memory
 
 
 def supports(problem: Problem) -> bool:
@@ -97,7 +98,14 @@ def tile_shape(problem: Problem, tiling: Tiling) -> TileShape:
         rows, margin = out_rows, round_up(behind * inner, unit)
         used = margin + (inputs_per_run(across, windows, problem.backward) - behind) * inner
     pitch = round_up(used, unit)
-    staged_bytes = out_rows * problem.result.length * dtype.itemsize + VECTOR_BYTES if tiling.staged else 0
+    # A band's share of the input includes the rows before the next band that no window holds.
+    in_rows = inputs_per_run(problem.down, tiling.run_y, problem.backward) + (
+        0 if problem.backward else problem.down.stride - 1
+    )
+    staged = max(
+        tiling.staged_in * in_rows * problem.source.length, tiling.staged_out * out_rows * problem.result.length
+    )
+    staged_bytes = staged and staged * dtype.itemsize + 2 * VECTOR_BYTES
     band_bytes = rows * pitch * sum_type(dtype).itemsize + staged_bytes
     return TileShape(margin, pitch, ceil_div(used, tiling.flat_width), band_bytes)
 
@@ -150,8 +158,14 @@ def plan(problem: Problem, tiling: Tiling) -> Plan:
             (Launch(code, "pool_direct", ceil_div(items, tiling.threads), tiling.threads, (*arguments, items)),)
         )
 
-    defines["OUT_WIDTH" if across_first(problem) else "IN_WIDTH"] = defines["FLAT_WIDTH"] = tiling.flat_width
-    defines |= {"ACROSS_FIRST": across_first(problem), "STAGED": tiling.staged, "SLICE": tiling.slice}
+    flat, images, alignment = (
+        ("OUT_WIDTH", result, operands.alignments[1])
+        if across_first(problem)
+        else ("IN_WIDTH", source, operands.alignments[0])
+    )
+    defines[flat] = vector_width(operands.dtype.itemsize, alignment, images.length, tiling.flat_width)
+    defines |= {"FLAT_WIDTH": tiling.flat_width, "STAGED_IN": tiling.staged_in, "STAGED_OUT": tiling.staged_out}
+    defines |= {"ACROSS_FIRST": across_first(problem), "SLICE": tiling.slice}
     defines["SHARED_WIDTH"] = _shared_width(problem, tiling)
     shape, strips = tile_shape(problem, tiling), ceil_div(runs, tiling.strip_runs)
     slices = ceil_div(inner, tiling.slice or inner)

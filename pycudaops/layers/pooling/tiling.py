@@ -71,57 +71,73 @@ def _direct(problem: Problem) -> Tiling:
 
 def _sliced(problem: Problem) -> Tiling | None:
     inner, width, itemsize = problem.big.inner, _channel_width(problem), problem.operands.dtype.itemsize
-    depth = round_up(ceil_div(inner, ceil_div(inner, _SLICE)), 4)
+    runs: list[tuple[int, ...]]
     run_x = 4 // width if problem.across.stride > 1 else 2 if width == 4 else 4
-    run_y = _run_y(problem, [(8, 14) if itemsize == 2 else (8,), (4, 7), (4,), (1,)])
-    tiling = Tiling(width, run_y, run_x, ahead=12, resident_blocks=3, flat_width=width, slice=depth)
+    if itemsize == 2 and problem.down.stride > 1 and inner % (2 * _SLICE) == 0 and problem.operands.alignments[0] == 16:
+        depth, flat_width, runs = 2 * _SLICE, 8, [(8,), (4,), (4,), (1,)]  # Whole cache lines, where the tile has room.
+    else:
+        depth, flat_width = round_up(ceil_div(inner, ceil_div(inner, _SLICE)), 4), width
+        runs = [(8, 14) if itemsize == 2 else (8,), (4, 7), (4,), (1,)]
+    run_y = _run_y(problem, runs)
+    tiling = Tiling(width, run_y, run_x, ahead=12, resident_blocks=3, flat_width=flat_width, slice=depth)
     return _fit(problem, tiling, budget=72 * 1024)
+
+
+def _row_widths(problem: Problem) -> tuple[int, int]:
+    """Return the elements, up to 4, in an access to the flat rows of the input and of the output."""
+    itemsize, (source, result) = problem.operands.dtype.itemsize, problem.operands.alignments
+    return vector_width(itemsize, source, problem.source.length, 4), vector_width(
+        itemsize, result, problem.result.length, 4
+    )
 
 
 def _tiled(problem: Problem) -> Tiling | None:
     """Return a tiling that holds all the channels, or None if no useful one fits in shared memory."""
-    operands, inner, stride = problem.operands, problem.big.inner, problem.across.stride
-    itemsize = operands.dtype.itemsize
-    in_width, out_width = (
-        vector_width(itemsize, alignment, images.length, 4)
-        for alignment, images in zip(operands.alignments, (problem.source, problem.result), strict=True)
-    )
-
-    def attempt(staged: bool) -> Tiling | None:
-        flat_width = in_width if not across_first(problem) else 4 if staged else out_width
-        wide_stores = staged or out_width > 1
-        channels = inner if inner <= 4 and wide_stores and flat_width > 1 else _channel_width(problem)
-        if stride > 4:
-            run_x = 1
-        elif across_first(problem):
-            run_x = max(4 // gcd(4, stride * channels), 2 if stride == 2 else 1)
-        elif inner == 1:
-            run_x = 1 if stride > 2 else 4 if stride == 1 and (staged or out_width == 4) else 2
-        else:
-            run_x = 2 if stride <= 2 and (wide_stores or inner > 8) else 1
-        if channels == 1 and inner > 8:
-            run_x *= 2
-
-        if flat_width == 1:  # Narrow accesses need more rows to make up for the index arithmetic.
-            run_y = _run_y(problem, [(7, 10, 14), (4, 7, 10, 14), (2, 4, 7), (2,)] if inner <= 4 else [(8,), (7,), (4,), (1,)])
-        elif inner > 4:  # Room in the tile is better spent on columns.
-            run_y = _run_y(problem, [(8,), (4,), (2,), (1,)])
-        else:
-            run_y = _run_y(problem, [(4, 8) if _overlap(problem) <= 3 else (7, 8), (4, 7), (2, 4), (1,)])
-
-        ahead = 6 if across_first(problem) else 12 if flat_width > 1 else 24
-        roomy = channels > 1 or itemsize == 8 or weights.reach(problem.down) > 0
-        resident_blocks = 2 if roomy else 4 if _overlap(problem) <= 2 or flat_width == 1 else 3
-        tiling = Tiling(channels, run_y, run_x, ahead, resident_blocks, flat_width=flat_width, staged=staged)
-        return _fit(problem, tiling, budget=48 * 1024)
-
-    # Staging costs a pass through shared memory, which pays only where stores of part sectors are much of the work.
-    row_bytes = problem.result.length * itemsize
+    # Staging costs a pass through shared memory, which pays only where narrow accesses are much of the work.
+    (in_width, out_width), itemsize = _row_widths(problem), problem.operands.dtype.itemsize
+    unit_stride, row_bytes = problem.across.stride == 1, problem.result.length * itemsize
+    stage_in = itemsize == 2 and in_width < (4 if unit_stride else 2)
     if across_first(problem):
-        ragged = row_bytes % _SECTOR_BYTES != 0 and (itemsize > 2 or out_width < 4 or row_bytes < 100)
+        stage_out = row_bytes % _SECTOR_BYTES != 0 and (itemsize > 2 or out_width < 4 or row_bytes < 100)
+        stage_in &= stage_out
     else:
-        ragged = stride == 1 and out_width == 1 < in_width
-    return (attempt(staged=True) if ragged and not operands.blend else None) or attempt(staged=False)
+        stage_out = unit_stride and (out_width < 4 if stage_in else out_width == 1 < in_width)
+    stage_out &= not problem.operands.blend  # Blending needs the sums before they are rounded.
+    staged = _whole(problem, stage_in, stage_out) if stage_in or stage_out else None
+    return staged or _whole(problem, False, False)
+
+
+def _whole(problem: Problem, stage_in: bool, stage_out: bool) -> Tiling | None:
+    inner, stride, overlap = problem.big.inner, problem.across.stride, _overlap(problem)
+    in_width, out_width = (
+        4 if staged else width for staged, width in zip((stage_in, stage_out), _row_widths(problem), strict=True)
+    )
+    flat_width = out_width if across_first(problem) else in_width
+    channels = inner if inner <= 4 and min(out_width, flat_width) > 1 else _channel_width(problem)
+
+    # Runs across make vectors in shared memory, but not so long that a warp's narrow stores lie far apart.
+    if across_first(problem):
+        run_x = 2 if stride == 2 else 4 // gcd(4, stride * channels) if stride <= 4 else 1
+    elif inner == 1:
+        run_x = 1 if stride > 2 else 4 if stride == 1 and out_width == 4 else 2
+    else:
+        run_x = 2 if stride <= 2 and (out_width > 1 or inner > 8) else 1
+    if channels == 1 and inner > 8 and stride <= 4:
+        run_x *= 2
+
+    runs: list[tuple[int, ...]]
+    if inner > 4:  # Room in the tile is better spent on columns.
+        runs = [(8,), (4,), (2,), (1,)] if flat_width > 1 else [(8,), (7,), (4,), (1,)]
+    elif flat_width == 1:  # Narrow accesses need more rows to make up for the index arithmetic.
+        runs = [(7, 10, 14), (4, 7, 10, 14), (2, 4, 7), (2,)]
+    else:
+        runs = [(7, 14) if stage_in else (4, 8) if overlap <= 3 else (7, 8), (4, 7), (2, 4), (1,)]
+
+    ahead = 3 if stage_in else 6 if across_first(problem) else 12 if flat_width > 1 else 24
+    roomy = channels > 1 or problem.operands.dtype.itemsize == 8 or weights.reach(problem.down) > 0
+    resident_blocks = 2 if roomy else 4 if overlap <= 2 or flat_width == 1 or stage_in else 3
+    tiling = Tiling(channels, _run_y(problem, runs), run_x, ahead, resident_blocks, flat_width=flat_width)
+    return _fit(problem, tiling._replace(staged_in=stage_in, staged_out=stage_out), budget=48 * 1024)
 
 
 def _fit(problem: Problem, tiling: Tiling, budget: int) -> Tiling | None:
@@ -134,7 +150,7 @@ def _fit(problem: Problem, tiling: Tiling, budget: int) -> Tiling | None:
         return shape.band_bytes <= budget and shape.vectors <= _MAX_THREADS
 
     strip_runs = runs
-    if not (tiling.staged or fits(runs)):
+    if not (tiling.staged_in or tiling.staged_out or fits(runs)):
         step = tiling.run_x * problem.across.stride * (tiling.slice or problem.big.inner)
         unit = tiling.flat_width // gcd(tiling.flat_width, step)  # Strips start at whole vectors.
         # A strip of fewer windows would mostly read its overlap with its neighbours.
