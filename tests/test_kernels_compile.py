@@ -19,13 +19,13 @@ class Recorder(Emulator):
 
     def bind(self, plan):
         self.plans.append(plan)
+        return super().bind(plan) if plan.launches[0].kernel == "find_stray" else None  # The host reads its result.
 
 
 def plans_for(cases):
     recorder = Recorder()
     for case in cases:
-        keywords = {name: value for name, value in case.keywords.items() if name != "beta"}
-        getattr(case.layer, case.method)(*map(recorder.upload, case.inputs(generator_for(case))), **keywords)
+        case.results([recorder.upload(data) for data in case.inputs(generator_for(case))])
     return recorder.plans
 
 
@@ -36,7 +36,7 @@ LAUNCHES = [
 
 def variety(launch):
     defines = dict(launch.source.defines)
-    return launch.kernel, defines.get("BACKWARD"), defines.get("ELEMENT", defines.get("OUT_ELEMENT"))
+    return launch.kernel, defines.get("BACKWARD"), defines.get("ELEMENT") or defines.get("OUT_ELEMENT") or defines.get("RAW")
 
 
 SOURCES = sorted({*{variety(launch): launch.source for launch in LAUNCHES}.values(), Source.of("benchmark.cu", {})})

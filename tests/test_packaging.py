@@ -1,4 +1,6 @@
+import os
 import shutil
+import sys
 import zipfile
 from pathlib import Path
 
@@ -27,5 +29,5 @@ from pycudaops.testing.selftest import run_case
 assert KERNEL_FOLDER.match("site/pycudaops/_cuda")
 assert all(run_case(found.tiny[0], emulate=True) <= 1 for found in all_declarations().values())
 """
-    process = python("-c", program, cwd=tmp_path, PYTHONPATH=tmp_path / "site")
+    process = python("-c", program, cwd=tmp_path, PYTHONPATH=os.pathsep.join([str(tmp_path / "site"), *sys.path]))
     assert process.returncode == 0, process.stderr

@@ -28,6 +28,11 @@ class Checker:
             raise TypeError(self.complaint(name, value, "a real number"))
         return float(value)
 
+    def flag(self, name: str, value: Any) -> bool:
+        if not isinstance(value, bool | np.bool_):
+            raise TypeError(self.complaint(name, value, "True or False"))
+        return bool(value)
+
     def choice(self, name: str, value: _T, choices: Collection[str | None]) -> _T:
         if not isinstance(value, str | None) or value not in choices:
             raise ValueError(self.complaint(name, value, "one of " + ", ".join(map(repr, choices))))

@@ -10,30 +10,35 @@ import numpy as np
 from pycudaops.core.elements import FLOAT_TYPES, Array, DType, Shape, is_float, sum_type
 from pycudaops.core.plan import Limits, Plan
 from pycudaops.layers.arguments import Checker
-from pycudaops.runtime.arrays import BoundPlan, Form, Runner, View, common_runner
+from pycudaops.runtime.arrays import BoundPlan, Form, Runner, View, common_runner, view
 
 _CHECKED_CALLS = 256  # kept by each layer
 
 
 class Operands(NamedTuple):
-    """All that a plan may depend on, beside hyperparameters. The tuples describe the inputs, then the result.
+    """All that a plan may depend on, beside hyperparameters. The tuples describe the inputs, then the results.
 
     A plan's slots are those arrays' addresses in the same order, then alpha and beta, then its scratch buffers.
     """
 
     shapes: tuple[Shape, ...]
     alignments: tuple[int, ...]  # in bytes, up to VECTOR_BYTES
-    dtype: DType
+    dtype: DType  # of the first input
     blend: bool  # whether alpha or beta has any effect
     limits: Limits
+
+
+class Result(NamedTuple):
+    shape: Shape
+    dtype: DType
 
 
 class Task(NamedTuple):
     """What a layer makes of a call whose inputs it has accepted. It must not refer to the layer."""
 
     inputs: Mapping[str, Form]
-    shape: Shape  # of the result, which has the type and kind of the first input
-    definition: Callable[..., Array]  # from NumPy inputs to a new array, not yet rounded
+    results: tuple[Result, ...]  # of the first input's kind
+    definition: Callable[..., Any]  # from NumPy inputs to a new array, not yet rounded, or a tuple of them
     planner: Callable[[Operands], Plan]
 
 
@@ -74,74 +79,97 @@ class Layer:
         if not is_float(array.dtype):
             raise TypeError(f"{self._name}: {name} has type {array.dtype}, but must be one of {', '.join(FLOAT_TYPES)}")
 
+    def _given_input_shape(self, input_shape: Any, out: Any) -> tuple[str, Shape] | None:
+        """Return which argument of a `bprop` gives the input's shape, and that shape."""
+        if input_shape is not None:
+            return "input_shape", self._check.shape("input_shape", input_shape)
+        return None if out is None else ("out", view(out, self._name, "out").form.shape)
+
+    def _pair(self, out: Any) -> tuple[Any, Any]:
+        """Return the `out` of a call with two results."""
+        if out is None:
+            return None, None
+        if not isinstance(out, tuple | list) or len(out) != 2 or out[0] is None or out[1] is None:
+            raise TypeError(f"{self._name}: out is a {type(out).__name__}, but must be a pair of arrays")
+        return out[0], out[1]
+
     def _call(
         self,
         describe: Callable[..., Task],
         option: Hashable,
-        inputs: tuple[View, ...],
-        target: View | None,
-        alpha: float,
-        beta: float,
-    ) -> Any:
-        """Compute one result into `target`, or return it as a new array.
+        views: tuple[View, ...],
+        outs: tuple[Any, ...],
+        alpha: float = 1.0,
+        beta: float = 0.0,
+    ) -> tuple[Any, ...]:
+        """Return the results for the inputs in `views`: in `outs`, or in new arrays if those are None.
 
         `describe(layer, option, blend, *forms)` checks the inputs, and runs only for forms that are new. Calls on small
         arrays spend their time here, so all that can be is left to that first call.
         """
         if type(alpha) is not float or type(beta) is not float:
             alpha, beta = self._check.real("alpha", alpha), self._check.real("beta", beta)
-        if beta and target is None:
+        inputs, given, overlaps = len(views), outs[0] is not None, False
+        if given:
+            for out in outs:
+                target = view(out, self._name, "out")
+                for other in views:
+                    overlaps |= other.address < target.end and target.address < other.end and other.address < other.end
+                views += (target,)
+        elif beta:
             raise ValueError(self._check.complaint("beta", beta, "0 when there is no `out` to add to"))
-        key: tuple[Any, ...] = (describe, option, alpha != 1 or beta != 0, target and target.form)
+        key: tuple[Any, ...] = (describe, option, alpha != 1 or beta != 0, inputs)
         addresses: tuple[int, ...] = ()
-        overlaps = False
-        for form, _, address, end, _ in inputs:
-            key += (form,)
-            addresses += (address,)
-            if target and address < target.end and target.address < end and address != end:
-                overlaps = True
+        for found in views:
+            key += (found.form,)
+            addresses += (found.address,)
         task, runner, queue = self._checked.get(key) or self._check_call(key)
-        if runner is None:
-            return self._call_on_host(task, inputs, target, alpha, beta)
 
-        result = None
-        if target is None:
-            _, dtype, library, *_ = inputs[0].form
-            assert library is not None
-            result = library.empty(runner, task.shape, dtype)
-            target = library.view(result, self._name, "out")
+        if runner is None:
+            if not given:
+                outs = tuple(np.empty(*result) for result in task.results)
+            arrays = [found.host for found in views] + ([] if given else list(outs))
+            self._call_on_host(task, arrays[:inputs], arrays[inputs:], alpha, beta)
+            return outs
+        if not given:
+            library: Any = views[0].form.library
+            outs = tuple(library.empty(runner, *result) for result in task.results)
+            addresses += tuple(library.view(out, self._name, "out").address for out in outs)
         if queue:
             if overlaps:
                 raise self._overlap_error(task)
-            queue((*addresses, target.address), (alpha, beta), inputs[0].stream)
-        return result
+            queue(addresses, (alpha, beta), views[0].stream)
+        return outs
 
     def _overlap_error(self, task: Task) -> ValueError:
-        return ValueError(f"{self._name}: out overlaps {' or '.join(task.inputs)}, but must be separate memory")
+        others = [*task.inputs, "itself"] if len(task.results) > 1 else task.inputs
+        return ValueError(f"{self._name}: out overlaps {' or '.join(others)}, but must be separate memory")
 
     def _check_call(self, key: tuple[Any, ...]) -> _Checked:
-        describe, option, blend, out, *forms = key
-        task: Task = describe(self, option, blend, *forms)
+        describe, option, blend, inputs, *forms = key
+        task: Task = describe(self, option, blend, *forms[:inputs])
         first = forms[0]
-        result: Form = out or Form(task.shape, first.dtype, first.library)
-        if result.dtype != first.dtype:
-            raise TypeError(f"{self._name}: out has type {result.dtype}, but must be {first.dtype}")
-        if result.shape != task.shape:
-            raise ValueError(f"{self._name}: out has shape {result.shape}, but must be {task.shape}")
-        sides = {form.library is None: name for name, form in {"out": result, **task.inputs}.items()}
+        outs = forms[inputs:] or [Form(*result, first.library) for result in task.results]
+        names = ["out"] if len(outs) == 1 else [f"out[{i}]" for i in range(len(outs))]
+        for name, out, result in zip(names, outs, task.results, strict=True):
+            if out.dtype != result.dtype:
+                raise TypeError(f"{self._name}: {name} has type {out.dtype}, but must be {result.dtype}")
+            if out.shape != result.shape:
+                raise ValueError(f"{self._name}: {name} has shape {out.shape}, but must be {result.shape}")
+        sides = {form.library is None: name for name, form in (*zip(names, outs, strict=True), *task.inputs.items())}
         if len(sides) > 1:
             raise TypeError(
                 f"{self._name}: {sides[True]} is on the host and {sides[False]} is on a device, but they must be on "
                 "the same side. Copy one with gpuarray.to_gpu() or .get()"
             )
 
-        checked, arrays = _Checked(task), (*forms, result)
+        checked, arrays = _Checked(task), (*task.inputs.values(), *outs)
         if first.library is not None:
             owner = common_runner(arrays, self._name)
             runner = owner or first.library.default_runner()
             shapes, alignments = zip(*((form.shape, form.alignment) for form in arrays), strict=True)
             operands = Operands(shapes, alignments, first.dtype, blend, runner.limits)
-            checked = _Checked(task, runner, runner.bind(task.planner(operands)) if prod(task.shape) else None)
+            checked = _Checked(task, runner, runner.bind(task.planner(operands)) if prod(outs[0].shape) else None)
             if owner is None:
                 return checked  # The default can differ next time.
         if len(self._checked) >= _CHECKED_CALLS:
@@ -149,21 +177,19 @@ class Layer:
         self._checked[key] = checked
         return checked
 
-    def _call_on_host(
-        self, task: Task, inputs: tuple[View, ...], target: View | None, alpha: float, beta: float
-    ) -> Array:
-        arrays, dtype = [source.host for source in inputs], inputs[0].form.dtype
-        out: Array = np.empty(task.shape, dtype) if target is None else target.host
-        if not out.flags.writeable:
-            raise ValueError(f"{self._name}: out is read-only, but must be writable")
-        if any(np.shares_memory(array, out) for array in arrays):
-            raise self._overlap_error(task)
-        if out.size:
-            with np.errstate(all="ignore"):  # Infinities and NaN are data, as they are on the device.
-                result = task.definition(*arrays)
+    def _call_on_host(self, task: Task, inputs: list[Array], outs: list[Array], alpha: float, beta: float) -> None:
+        for i, out in enumerate(outs):
+            if not out.flags.writeable:
+                raise ValueError(f"{self._name}: out is read-only, but must be writable")
+            if any(np.shares_memory(array, out) for array in inputs + outs[:i]):
+                raise self._overlap_error(task)
+        if not outs[0].size:
+            return
+        with np.errstate(all="ignore"):  # Infinities and NaN are data, as they are on the device.
+            results = task.definition(*inputs)
+            for out, result in zip(outs, results if len(outs) > 1 else [results], strict=True):
                 if alpha != 1 or beta:
-                    result = alpha * result.astype(sum_type(dtype))
+                    result = alpha * result.astype(sum_type(out.dtype))
                 if beta:
-                    result += beta * out.astype(sum_type(dtype))
+                    result += beta * out.astype(sum_type(out.dtype))
                 out[...] = result
-        return out

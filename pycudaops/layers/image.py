@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from pycudaops.core.elements import Array, Shape
 from pycudaops.core.plan import PLAN_CACHE_SIZE, Plan, Slot
-from pycudaops.layers.base import Layer, Operands, Task
+from pycudaops.layers.base import Layer, Operands, Result, Task
 from pycudaops.runtime.arrays import Form, view
 
 ROW_AXIS = {"NCHW": 2, "NHWC": 1, "CHWN": 1}
@@ -90,11 +90,11 @@ class ImageLayer(Layer, ABC):
 
     def fprop(self, x: Any, *, out: Any = None, alpha: float = 1.0, beta: float = 0.0, inference: bool = False) -> Any:
         """Return `out = alpha * layer(x) + beta * out`. With `inference`, nothing is kept for `bprop`."""
-        source, target = view(x, self._name, "x"), None if out is None else view(out, self._name, "out")
-        result = self._call(ImageLayer._forward, None, (source,), target, alpha, beta)
+        source = view(x, self._name, "x")
+        (result,) = self._call(ImageLayer._forward, None, (source,), (out,), alpha, beta)
         if not inference and self._input_shape is not source.form.shape:
             self._input_shape = source.form.shape
-        return result if out is None else out
+        return result
 
     def bprop(
         self, dy: Any, *, out: Any = None, alpha: float = 1.0, beta: float = 0.0, input_shape: Shape | None = None
@@ -103,15 +103,9 @@ class ImageLayer(Layer, ABC):
 
         The input's shape comes from `input_shape`, else `out`, else the last `fprop`.
         """
-        source, target = view(dy, self._name, "dy"), None if out is None else view(out, self._name, "out")
-        if input_shape is not None:
-            origin = "input_shape", self._check.shape("input_shape", input_shape)
-        elif target is not None:
-            origin = "out", target.form.shape
-        else:
-            origin = "the input", self._default_input_shape(source.form.shape)
-        result = self._call(ImageLayer._backward, origin, (source,), target, alpha, beta)
-        return result if out is None else out
+        source = view(dy, self._name, "dy")
+        origin = self._given_input_shape(input_shape, out) or ("the input", self._default_input_shape(source.form.shape))
+        return self._call(ImageLayer._backward, origin, (source,), (out,), alpha, beta)[0]
 
     def _forward(self, _: None, blend: bool, x: Form) -> Task:
         self._check_input_type(x, blend)
@@ -121,7 +115,7 @@ class ImageLayer(Layer, ABC):
             Images.of(x.shape, self.layout),
         )
         planner = partial(_plan, resampling, self.layout, False)
-        return Task({"x": x}, shape, lambda x: resampling.forward(x.reshape(images)).reshape(shape), planner)
+        return Task({"x": x}, (Result(shape, x.dtype),), lambda x: resampling.forward(x.reshape(images)).reshape(shape), planner)
 
     def _backward(self, origin: tuple[str, Shape], blend: bool, dy: Form) -> Task:
         self._require_float("dy", dy)
@@ -131,5 +125,5 @@ class ImageLayer(Layer, ABC):
         resampling, images, sides = (self._resampling, Images.of(dy.shape, self.layout), self._sides(name, shape))
         planner = partial(_plan, resampling, self.layout, True)
         return Task(
-            {"dy": dy}, shape, lambda dy: resampling.backward(dy.reshape(images), *sides).reshape(shape), planner
+            {"dy": dy}, (Result(shape, dy.dtype),), lambda dy: resampling.backward(dy.reshape(images), *sides).reshape(shape), planner
         )

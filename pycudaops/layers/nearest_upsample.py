@@ -3,14 +3,13 @@
 from math import gcd
 from typing import NamedTuple
 
-from pycudaops.core.elements import FLOAT_TYPES, Array, Shape, sum_type
+from pycudaops.core.elements import FLOAT_TYPES, UNSIGNED_TYPES, Array, Shape, sum_type
 from pycudaops.core.magic import divisor
 from pycudaops.core.plan import VECTOR_BYTES, Launch, Plan, Source, ceil_div, needs_wide_index, vector_width
 from pycudaops.layers.base import Operands
 from pycudaops.layers.image import ALPHA, BETA, IN, OUT, ImageLayer, Images
 from pycudaops.runtime.arrays import Form
 
-_UNSIGNED = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "unsigned long long"}
 _THREADS = 512
 _MAX_UNROLLED_SCALE = 16
 
@@ -38,7 +37,7 @@ class Repetition(NamedTuple):
         items = vectors * ceil_div(all_rows, rows)
         defines: dict[str, int | str] = {
             **accesses,
-            "ELEMENT": FLOAT_TYPES[dtype.name] if backward or operands.blend else _UNSIGNED[dtype.itemsize],
+            "ELEMENT": FLOAT_TYPES[dtype.name] if backward or operands.blend else UNSIGNED_TYPES[dtype.itemsize],
             "BACKWARD": backward,
             "BLEND": operands.blend,
             "SCALE_Y": self.scale_y,

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from pycudaops.core.elements import DType, Shape
+from pycudaops.core.elements import Array, DType, Shape
 from pycudaops.core.plan import VECTOR_BYTES, Limits, Plan
 
 BoundPlan = Callable[[tuple[int, ...], tuple[float, ...], Any], None]
@@ -67,6 +67,10 @@ class DeviceLibrary(ABC):
     @abstractmethod
     def empty(self, runner: Any, shape: Shape, dtype: DType) -> Any:
         """Allocate a result, aligned to VECTOR_BYTES."""
+
+    @abstractmethod
+    def to_host(self, array: Any) -> Array:
+        """Wait for a result, and return a copy of it."""
 
     def describe(self, shape: Shape, dtype: DType, runner: Runner | None, address: int, size: int) -> View:
         bits = address | VECTOR_BYTES

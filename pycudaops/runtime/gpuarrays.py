@@ -56,6 +56,9 @@ class GPUArrays(DeviceLibrary):
         array._pycudaops_allocation = allocation
         return array
 
+    def to_host(self, array: Any) -> Array:
+        return download(array)
+
 
 def view_neon(tensor: Any, owner: str, name: str) -> View | None:
     """Describe a tensor of either of neon's backends, or return None for anything else."""
@@ -75,7 +78,7 @@ def allocate(shape: Shape, dtype: DType) -> Any:
 
 def upload(host: Array, repeats: int = 1) -> Any:
     """Return `repeats` copies of `host`, joined along the first axis. Unlike `to_gpu`, this takes bfloat16."""
-    array = allocate((repeats * len(host), *host.shape[1:]), host.dtype)
+    array = allocate(host.shape and (repeats * len(host), *host.shape[1:]), host.dtype)
     data = np.ascontiguousarray(host).view(np.uint8)
     with driver.translated_errors():
         for copy in range(repeats if host.size else 0):
@@ -86,7 +89,7 @@ def upload(host: Array, repeats: int = 1) -> Any:
 def download(array: Any) -> Array:
     host = np.empty(array.shape, array.dtype)
     if host.size:
-        with driver.translated_errors():
+        with Context.owning(int(array.gpudata)).current():
             driver.load().memcpy_dtoh(host.view(np.uint8), array.gpudata)
     return host
 

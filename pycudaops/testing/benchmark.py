@@ -8,9 +8,6 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import Any
 
-import numpy as np
-
-from pycudaops.core.elements import Array
 from pycudaops.runtime import gpuarrays
 from pycudaops.runtime.context import Context
 from pycudaops.runtime.registry import KernelRegistry
@@ -54,37 +51,34 @@ def _load_torch() -> Any:
     return torch
 
 
-def _call_on_device(case: Case, repeats: int) -> tuple[Callable[[], object], list[Any], Any, Array]:
-    """Upload a case and check its result. Return the call, its inputs and output, and one period of the result."""
-    method, inputs = getattr(case.layer, case.method), case.inputs(generator_for(case))
-    expected = method(*inputs, **case.keywords)
+def _call_on_device(case: Case, repeats: int) -> tuple[Callable[[], object], list[Any], list[Any]]:
+    """Upload a case and check its results. Return the call, its inputs and its outputs."""
+    inputs = case.inputs(generator_for(case))
+    expected = case.results(inputs)
     arrays = [gpuarrays.upload(data, repeats) for data in inputs]
-    out = gpuarrays.upload(poison(expected), repeats)
-    keywords = {name: value for name, value in case.keywords.items() if name != "input_shape"} | {"out": out}
-
-    def call() -> object:
-        return method(*arrays, **keywords)
-
+    outs = [gpuarrays.upload(poison(result), repeats) for result in expected]
+    call = case.bind(arrays, outs, without="input_shape")
     call()
-    periods = gpuarrays.download(out).reshape(repeats, *expected.shape)
     try:
-        compare(periods[0], expected, case.exact)
-        bits = periods.view(f"u{periods.itemsize}")
-        if not (bits == bits[0]).all():
-            raise Mismatch("equal images gave different results")
+        for out, result in zip(outs, expected, strict=True):
+            periods = gpuarrays.download(out).reshape(repeats, *result.shape)
+            compare(periods[0], result, case.exact)
+            bits = periods.view(f"u{periods.itemsize}")
+            if not (bits[1:] == bits[0]).all():
+                raise Mismatch("equal inputs gave different results")
     except Mismatch as error:
         raise Mismatch(f"{case}: {error}") from None
-    return call, arrays, out, expected
+    return call, arrays, outs
 
 
 def time_row(row: Row, stopwatch: Stopwatch, copy_rate: float, torch: Any = None) -> Timing:
-    call, arrays, out, expected = _call_on_device(row.case, row.repeats)
-    floor, ms = sum(array.nbytes for array in (*arrays, out)) / copy_rate, stopwatch.milliseconds(call)
+    call, arrays, outs = _call_on_device(row.case, row.repeats)
+    floor, ms = sum(array.nbytes for array in arrays + outs) / copy_rate, stopwatch.milliseconds(call)
     peers = {}
     for name, peer in row.peers.items() if torch else ():
         work = peer(torch, *(torch.as_tensor(array, device="cuda") for array in arrays))
         # This only asks whether it is the same operator: PyTorch rounds weights and partial sums to the element type.
-        if not np.allclose(work()[: len(expected)].cpu().numpy(), expected, rtol=0.02, atol=0.02):
+        if not torch.allclose(work(), torch.as_tensor(outs[0], device="cuda"), rtol=0.02, atol=0.02):
             raise Mismatch(f"{row.label}: PyTorch ({name}) computes something else")
         peers[name] = stopwatch.milliseconds(work)
     return Timing(row.label, floor, ms, floor / ms, peers)

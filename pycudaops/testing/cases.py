@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import ml_dtypes  # noqa: F401 (gives NumPy its bfloat16)
@@ -11,7 +12,7 @@ from pycudaops.core.elements import Array, Shape
 from pycudaops.layers.image import ImageLayer
 
 Peer = Callable[..., Callable[[], Any]]
-"""Takes the `torch` module and a case's inputs as tensors, and returns a call that computes the same result."""
+"""Takes the `torch` module and a case's inputs as tensors, and returns a call that computes its first result."""
 
 Tracker = Callable[..., Iterable[Any]]
 """Passes a sequence through, showing progress, as rich's `Progress.track` does."""
@@ -19,7 +20,7 @@ Tracker = Callable[..., Iterable[Any]]
 
 @dataclass(frozen=True)
 class Case:
-    """One call of a layer's method. `inputs` makes the positional arguments from a random generator."""
+    """One call of a layer's method. `inputs` makes its arrays from a random generator."""
 
     layer: Any
     method: str
@@ -28,6 +29,21 @@ class Case:
     keywords: Mapping[str, Any] = field(default_factory=dict)
     offsets: tuple[int, int] = (0, 0)  # elements by which the inputs, and the result, miss alignment
     exact: bool = False  # whether the result is copied, and so must match to the bit
+    named: tuple[str, ...] = ()  # the keywords that the last arrays are passed by
+
+    def bind(self, arrays: Sequence[Any], outs: Sequence[Any] = (), without: str = "") -> Callable[[], Any]:
+        """Return this call on `arrays`, into `outs` if there are any, and leaving out one keyword."""
+        positional = len(arrays) - len(self.named)
+        keywords = {name: value for name, value in self.keywords.items() if name != without}
+        keywords |= dict(zip(self.named, arrays[positional:], strict=True))
+        if outs:
+            keywords["out"] = outs[0] if len(outs) == 1 else tuple(outs)
+        return partial(getattr(self.layer, self.method), *arrays[:positional], **keywords)
+
+    def results(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
+        """Return the results on `arrays`, in new arrays and so without `beta`."""
+        results = self.bind(arrays, without="beta")()
+        return results if isinstance(results, tuple) else (results,)
 
     def __str__(self) -> str:
         extras = [f"{name}={value}" for name, value in self.keywords.items()]

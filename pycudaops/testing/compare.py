@@ -12,7 +12,7 @@ from pycudaops.testing.cases import Case, random_array
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 """Both relative and absolute."""
 
-_GUARD_BYTES = 256
+_GUARD_ELEMENTS = 128
 _GUARD = 0xA5
 
 
@@ -65,35 +65,31 @@ def _fence(data: Array, before: int, after: int) -> Array:
 
 
 def check_case(case: Case, devices: Sequence[Device]) -> float:
-    """Run `case` on each device, into an output between guard values, and return the worst error."""
-    rng, call = generator_for(case), getattr(case.layer, case.method)
+    """Run `case` on each device, into outputs between guard values, and return the worst error."""
+    rng = generator_for(case)
     inputs = case.inputs(rng)
-    expected = call(*inputs, **{name: value for name, value in case.keywords.items() if name != "beta"})
-    initial = poison(expected)
+    expected = case.results(inputs)
+    initial = list(map(poison, expected))
     if case.keywords.get("beta"):
-        initial = random_array(rng, expected.shape, expected.dtype.name)
-        expected = call(*inputs, out=initial.copy(), **case.keywords)
+        initial = [random_array(rng, result.shape, result.dtype.name) for result in expected]
+        expected = tuple(before.copy() for before in initial)
+        case.bind(inputs, expected)()
 
-    guard = _GUARD_BYTES // expected.itemsize
-    in_start, out_start = case.offsets[0], guard + case.offsets[1]
     # Inputs end where their allocations do, so that a memory checker sees any read past them.
-    fenced_inputs = [_fence(data, in_start, 0) for data in inputs]
-    results = []
+    layout = [(data, case.offsets[0], 0) for data in inputs]
+    layout += [(data, _GUARD_ELEMENTS + case.offsets[1], _GUARD_ELEMENTS) for data in initial]
+    runs = []
     for device in devices:
-        buffers, out_buffer = (
-            list(map(device.upload, fenced_inputs)),
-            device.upload(_fence(initial, out_start, guard)),
-        )
-        arrays = [device.window(buffer, in_start, data.shape) for buffer, data in zip(buffers, inputs, strict=True)]
-        call(*arrays, out=device.window(out_buffer, out_start, expected.shape), **case.keywords)
+        buffers = [device.upload(_fence(*place)) for place in layout]
+        arrays = [device.window(buffer, start, data.shape) for buffer, (data, start, _) in zip(buffers, layout, strict=True)]
+        case.bind(arrays[: len(inputs)], arrays[len(inputs) :])()
 
-        after = device.download(out_buffer)
-        results.append(after[out_start:-guard].reshape(expected.shape))
-        if after.tobytes() != _fence(results[-1], out_start, guard).tobytes():
-            raise Mismatch("a guard value beside the output was overwritten")
-        if [device.download(buffer).tobytes() for buffer in buffers] != [data.tobytes() for data in fenced_inputs]:
-            raise Mismatch("an input was overwritten")
-    worst = max(compare(result, expected, case.exact) for result in results)
-    if len({result.tobytes() for result in results}) > 1:
+        results = list(map(device.download, arrays[len(inputs) :]))
+        for buffer, data, (_, start, guard) in zip(buffers, [*inputs, *results], layout, strict=True):
+            if device.download(buffer).tobytes() != _fence(data, start, guard).tobytes():
+                raise Mismatch("a guard value beside an output was overwritten" if guard else "an input was overwritten")
+        runs.append(results)
+    worst = max(compare(*pair, case.exact) for results in runs for pair in zip(results, expected, strict=True))
+    if len({b"".join(result.tobytes() for result in results) for results in runs}) > 1:
         raise Mismatch("two runs gave different bits")
     return worst

@@ -26,8 +26,8 @@ from pycudaops.runtime import cache, toolkit
 from pycudaops.runtime.arrays import BoundPlan, DeviceLibrary, View
 from pycudaops.runtime.signature import parse_signatures
 
-LIMITS = Limits(multiprocessors=132, shared_bytes=64 * 1024)
-"""The shared memory is that of the smallest card that we compile for."""
+LIMITS = Limits(multiprocessors=132, shared_bytes=227 * 1024)
+"""An H100's, so that plans are the same as there."""
 
 _HEADER = Path(__file__).with_name("host_cuda.h")
 # Every variant is a library with the same symbols, so all but the two exports must stay private to it.
@@ -73,12 +73,12 @@ class _HostKernel:
         self._library.host_declare.restype = self._library.host_launch.restype = ctypes.c_char_p
         self._signature = parse_signatures(f".entry {kernel}({self._library.host_declare().decode()})")[kernel]
 
-    def run(self, launch: Launch, values: Sequence[int | float], reverse: bool) -> None:
+    def run(self, launch: Launch, values: Sequence[int | float], limits: Limits, reverse: bool) -> None:
         arguments = [values[a.index] if isinstance(a, Slot) else a for a in launch.arguments]
         packed = struct.pack("=" + self._signature.format, *self._signature.convert(arguments))
         sizes = (launch.blocks, launch.threads, launch.shared_bytes + 1, len(packed))
         if not all(
-            0 < size <= most for size, most in zip(sizes, (2**31 - 1, 1024, LIMITS.shared_bytes + 1, 4096), strict=True)
+            0 < size <= most for size, most in zip(sizes, (2**31 - 1, 1024, limits.shared_bytes + 1, 4096), strict=True)
         ):
             raise KernelFault(f"beyond a card's launch limits: {launch}")
         if fault := self._library.host_launch(launch.blocks, launch.threads, launch.shared_bytes, packed, reverse):
@@ -121,7 +121,7 @@ class Emulator:
             with _in_use[key]:
                 if key not in _kernels:
                     _kernels[key] = _HostKernel(*key)
-                _kernels[key].run(launch, values, self.reverse)
+                _kernels[key].run(launch, values, self.limits, self.reverse)
 
     def upload(self, host: Array) -> EmulatedArray:
         data = _aligned_bytes(host.nbytes).view(host.dtype).reshape(host.shape)
@@ -142,6 +142,9 @@ class _EmulatedArrays(DeviceLibrary):
     def view(self, array: EmulatedArray, owner: str, name: str) -> View:
         data = array.data
         return self.describe(data.shape, data.dtype, array.emulator, data.ctypes.data, data.nbytes)
+
+    def to_host(self, array: EmulatedArray) -> Array:
+        return array.data
 
     def default_runner(self) -> Emulator:
         return Emulator()

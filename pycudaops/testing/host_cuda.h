@@ -1,10 +1,12 @@
 // Runs a CUDA kernel's source on one CPU thread, with a fiber for each CUDA thread.
 //
-// Each thread runs as far as it can before the next one starts, so a missing barrier gives a wrong answer in at least
-// one of the two orders. Dynamic shared memory must be declared as `extern __shared__ uint4 shared_memory[]`.
+// Each warp runs as far as it can before the next one starts, so a missing barrier gives a wrong answer in at least
+// one of the two orders. Shared memory must be declared as `extern __shared__ uint4 shared_memory[]`, and votes and
+// shuffles must name the whole warp.
 #pragma once
 #include <cuda_bf16.h>  // NVIDIA's own element and vector types compile as plain C++.
 #include <cuda_fp16.h>
+#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -31,40 +33,69 @@ namespace host {
 constexpr size_t kStackBytes = 256 << 10;
 constexpr unsigned char kPoison = 0xff;  // NaN in every floating type
 
+enum State { fresh, ready, at_warp, at_block, done };
+
+// `swapcontext` makes a system call, so it only starts a fiber, and later switches are jumps.
 struct Fiber {
-    ucontext_t context;
-    bool done;
+    ucontext_t start;
+    jmp_buf resume;
+    State state;
+    unsigned word;
 };
 
 static const char* fault;
-static ucontext_t scheduler;
+static jmp_buf scheduler;
 static Fiber fibers[1024], *running;
+static unsigned words[32], votes;  // what the lanes of the running warp last gave each other
 static void (*body)(const char*);
 static const char* arguments;
 
-static void enter() {
-    body(arguments);
-    running->done = true;
+static void wait(State state) {
+    running->state = state;
+    if (!_setjmp(running->resume)) _longjmp(scheduler, 1);
+}
+
+static void exchange(unsigned word) { running->word = word, wait(at_warp); }
+
+static void enter() { body(arguments), wait(done); }
+
+static void resume(unsigned thread) {
+    running = fibers + thread, threadIdx = {thread, 0, 0};
+    if (running->state > ready || _setjmp(scheduler)) return;
+    if (running->state == fresh) setcontext(&running->start);
+    _longjmp(running->resume, 1);
+}
+
+// Returns once each lane is at a block's barrier, or done.
+static void run_warp(unsigned first, bool reverse) {
+    const unsigned lanes = min(32u, blockDim.x - first);
+    while (!fault) {
+        for (unsigned i = 0; i < lanes && !fault; i++) resume(first + (reverse ? lanes - 1 - i : i));
+        unsigned waiting = votes = 0;
+        for (unsigned i = 0; i < lanes; i++) {
+            Fiber& fiber = fibers[first + i];
+            if (fiber.state == at_warp) waiting++, words[i] = fiber.word, votes |= (fiber.word & 1) << i, fiber.state = ready;
+        }
+        if (!waiting) return;
+        if (waiting < 32 && !fault) fault = "some lanes of a warp skipped a vote or a shuffle";
+    }
 }
 
 static void run_block(char* stacks, bool reverse) {
-    const unsigned threads = blockDim.x;
+    const unsigned threads = blockDim.x, warps = (threads + 31) / 32;
     for (unsigned t = 0; t < threads; t++) {
         Fiber& fiber = fibers[t];
-        fiber.done = false;
-        getcontext(&fiber.context);
-        fiber.context.uc_stack = {stacks + t * kStackBytes, 0, kStackBytes};
-        fiber.context.uc_link = &scheduler;
-        makecontext(&fiber.context, enter, 0);
+        fiber.state = fresh;
+        getcontext(&fiber.start);
+        fiber.start.uc_stack = {stacks + t * kStackBytes, 0, kStackBytes};
+        makecontext(&fiber.start, enter, 0);
     }
-    for (unsigned done = 0; !done && !fault;) {  // Each round ends at a barrier.
-        for (unsigned i = 0; i < threads && !fault; i++) {
-            threadIdx = {reverse ? threads - 1 - i : i, 0, 0};
-            running = fibers + threadIdx.x;
-            swapcontext(&scheduler, &running->context);
-            done += running->done;
-        }
-        if (!fault && done && done < threads) fault = "some threads of a block skipped a barrier";
+    for (unsigned waiting = threads; waiting && !fault;) {  // Each round ends at a barrier.
+        for (unsigned i = 0; i < warps; i++) run_warp(32 * (reverse ? warps - 1 - i : i), reverse);
+        waiting = 0;
+        for (unsigned t = 0; t < threads; t++)
+            if (fibers[t].state == at_block) waiting++, fibers[t].state = ready;
+        if (!fault && waiting && waiting < threads) fault = "some threads of a block skipped a barrier";
     }
 }
 
@@ -127,10 +158,27 @@ const char* declare(void (*)(A...)) {
 // -fsanitize=alignment calls this. The thread is abandoned before it makes the access.
 extern "C" __attribute__((visibility("hidden"))) void __ubsan_handle_type_mismatch_v1(void*, void*) {
     host::fault = "a misaligned access";
-    setcontext(&host::scheduler);
+    host::wait(host::done);
 }
 
-inline void __syncthreads() { swapcontext(&host::running->context, &host::scheduler); }
+inline void __syncthreads() { host::wait(host::at_block); }
+inline void __syncwarp() { host::exchange(0); }
+inline unsigned __ballot_sync(unsigned, bool vote) { return host::exchange(vote), host::votes; }
+inline unsigned __shfl_sync(unsigned, unsigned word, unsigned lane) { return host::exchange(word), host::words[lane]; }
+inline unsigned __shfl_xor_sync(unsigned mask, unsigned word, unsigned flip) {
+    return __shfl_sync(mask, word, threadIdx.x % 32 ^ flip);
+}
+inline unsigned __shfl_up_sync(unsigned mask, unsigned word, unsigned step) {
+    return __shfl_sync(mask, word, threadIdx.x % 32 - (threadIdx.x % 32 >= step ? step : 0));
+}
+inline unsigned atomicAdd(unsigned* total, unsigned more) { return std::exchange(*total, *total + more); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
+    unsigned result = 0;
+    for (int i = 0; i < 4; i++) result |= (((unsigned long long)high << 32 | low) >> 8 * (picks >> 4 * i & 7) & 255) << 8 * i;
+    return result;
+}
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 template <class T>
 T __ldg(const T* from) {

@@ -1,6 +1,7 @@
 """Walks what every layer declares."""
 
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -29,8 +30,7 @@ def test_bad_calls_are_refused_by_name(layer, bad, side):
 def test_repr_and_pickle_rebuild_the_layer(layer):
     for case in DECLARATIONS[layer].cases():
         inputs = case.inputs(generator_for(case))
-        keywords = {name: value for name, value in case.keywords.items() if name != "beta"}
-        expected = getattr(case.layer, case.method)(*inputs, **keywords)
+        expected = [result.tobytes() for result in case.results(inputs)]
         names = {layer: DECLARATIONS[layer].layer, "inf": np.inf}
         for twin in (pickle.loads(pickle.dumps(case.layer)), eval(repr(case.layer), names)):
-            assert getattr(twin, case.method)(*inputs, **keywords).tobytes() == expected.tobytes()
+            assert [result.tobytes() for result in replace(case, layer=twin).results(inputs)] == expected

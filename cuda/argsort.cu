@@ -1,0 +1,142 @@
+// A stable sort of rows that fit in one warp or one block, keeping the first k of each.
+//
+// Only keys and positions move. At the end each position fetches its value, and its index: the position itself or, if
+// the row holds candidates from argsort_select.cu, the index that came with it.
+#include "include/sorting.cuh"
+
+#ifdef LANES
+
+// A key above its position, which makes all entries of a row differ and so makes any sort stable.
+template <int Bytes> struct EntryFor { using type = unsigned; };
+template <> struct EntryFor<4> { using type = unsigned long long; };
+template <> struct EntryFor<8> { using type = unsigned __int128; };
+using Entry = EntryFor<sizeof(Raw)>::type;
+
+__device__ __forceinline__ Entry from_lane(Entry entry, int flip) {
+    auto words = reinterpret<Values<unsigned, sizeof(Entry) / 4>>(entry);
+#pragma unroll
+    for (unsigned& word : words.at) word = __shfl_xor_sync(kWholeWarp, word, flip);
+    return reinterpret<Entry>(words);
+}
+
+// One step of a bitonic network: puts in order each pair of entries whose places differ by the bits of `flip`, of which
+// `top` is the highest. Entry i of a lane has place lane * ITEMS + i.
+__device__ __forceinline__ void order_pairs(Entry (&entries)[ITEMS], int flip, int top) {
+    Entry others[ITEMS];
+#pragma unroll
+    for (int i = 0; i < ITEMS; i++)
+        others[i] = top < ITEMS ? entries[i ^ flip % ITEMS] : from_lane(entries[i ^ flip % ITEMS], flip / ITEMS);
+#pragma unroll
+    for (int i = 0; i < ITEMS; i++) {
+        if (top >= ITEMS) {
+            if ((others[i] < entries[i]) != bool(lane() & top / ITEMS)) entries[i] = others[i];
+        } else if (!(i & top) && others[i] < entries[i]) {
+            entries[i ^ flip % ITEMS] = entries[i], entries[i] = others[i];
+        }
+    }
+}
+
+// LANES lanes own a row, with ITEMS entries each in registers. Both are powers of two.
+extern "C" __global__ void sort_in_warp(const Raw* __restrict__ in, const int* __restrict__ in_indices,
+                                        Raw* __restrict__ values, int* __restrict__ indices, size_t rows,
+                                        unsigned width, Divisor k) {
+    constexpr int kPadded = LANES * ITEMS, kRowsInWarp = 32 / LANES;
+    const size_t first_row = (size_t(blockIdx.x) * blockDim.x + threadIdx.x) / 32 * kRowsInWarp;
+    if (first_row >= rows) return;
+    const unsigned own_rows = min(rows - first_row, size_t(kRowsInWarp)), own_row = lane() / LANES;
+    in += first_row * width;
+
+    Entry entries[ITEMS];
+#pragma unroll
+    for (int i = 0; i < ITEMS; i++) {
+        const unsigned position = i * LANES + lane() % LANES;
+        const bool real = own_row < own_rows && position < width;
+        const Key key = key_of(real ? in[own_row * width + position] : 0);
+        entries[i] = Entry(real ? key : kLastKey) << kKeyBits | position;
+    }
+#pragma unroll
+    for (int size = 1; size < kPadded; size *= 2) {
+        order_pairs(entries, 2 * size - 1, size);
+#pragma unroll
+        for (int step = kPadded / 4; step > 0; step /= 2)
+            if (step < size) order_pairs(entries, step, step);
+    }
+
+    // The order passes through shared memory, so that adjacent lanes write adjacent results.
+    extern __shared__ uint4 shared_memory[];
+    unsigned char* const order = reinterpret_cast<unsigned char*>(shared_memory) + threadIdx.x / 32 * 32 * ITEMS;
+    Values<unsigned char, ITEMS> own;
+#pragma unroll
+    for (int i = 0; i < ITEMS; i++) own.at[i] = static_cast<unsigned char>(entries[i]);
+    store_shared<ITEMS>(order + lane() * ITEMS, reinterpret<Bits<unsigned char, ITEMS>>(own));
+    __syncwarp();
+
+    const size_t first_result = first_row * k.value;
+#pragma unroll
+    for (int i = 0; i < ITEMS; i++) {
+        const unsigned result = i * 32 + lane();
+        unsigned row = result;
+        const unsigned place = peel(row, k);
+        if (row >= own_rows) break;
+        const unsigned position = order[row * kPadded + place], from = row * width + position;
+        values[first_result + result] = in[from];
+        indices[first_result + result] = in_indices ? in_indices[first_row * width + from] : position;
+    }
+}
+
+#else
+
+// A block owns a row, and sorts it by radix, a byte at a time from the lowest. An entry is one word: the position, under
+// the 16 bits of its key that are being sorted. The next 16 are looked up by position, through the same shared memory.
+extern "C" __global__ void __launch_bounds__(MAX_THREADS)
+sort_in_block(const Raw* __restrict__ in, const int* __restrict__ in_indices, Raw* __restrict__ values,
+              int* __restrict__ indices, unsigned width, unsigned k) {
+    extern __shared__ uint4 shared_memory[];
+    unsigned* const tables = reinterpret_cast<unsigned*>(shared_memory);
+    unsigned* const tile = tables + (1 + blockDim.x / 32) * kDigits;
+    in += size_t(blockIdx.x) * width;
+
+    const auto key_part = [&](unsigned position, int shift) {
+        const Key key = key_of(position < width ? in[position] : 0);
+        return unsigned((position < width ? key : kLastKey) >> shift) << 16;
+    };
+
+    unsigned entries[ITEMS];
+#pragma unroll
+    for (int i = 0; i < ITEMS; i++) entries[i] = key_part(position_of(i, ITEMS), 0) | position_of(i, ITEMS);
+
+#pragma unroll 1
+    for (int shift = 0; shift < kKeyBits; shift += 8) {
+        if (shift > 0 && shift % 16 == 0) {
+            __syncthreads();
+#pragma unroll 8
+            for (int i = 0; i < ITEMS; i++) tile[position_of(i, ITEMS)] = key_part(position_of(i, ITEMS), shift);
+            __syncthreads();
+#pragma unroll
+            for (int i = 0; i < ITEMS; i++) entries[i] = tile[entries[i] & 0xffff] | (entries[i] & 0xffff);
+        }
+        const unsigned byte = 0x4442 + shift / 8 % 2;
+        rank_by_digit<ITEMS>(tables, [&](int i) { return __byte_perm(entries[i], 0, byte); },
+                             [&](int i, unsigned position) { tile[position] = entries[i]; });
+        __syncthreads();
+#pragma unroll
+        for (int i = 0; i < ITEMS; i++) entries[i] = tile[position_of(i, ITEMS)];
+    }
+
+    Raw* const row = reinterpret_cast<Raw*>(tile);
+    __syncthreads();
+#pragma unroll 8
+    for (int i = 0; i < ITEMS; i++)
+        if (position_of(i, ITEMS) < width) row[position_of(i, ITEMS)] = in[position_of(i, ITEMS)];
+    __syncthreads();
+    values += size_t(blockIdx.x) * k, indices += size_t(blockIdx.x) * k;
+#pragma unroll
+    for (int i = 0; i < ITEMS; i++) {
+        const unsigned place = position_of(i, ITEMS), position = entries[i] & 0xffff;
+        if (place >= k) break;
+        values[place] = row[position];
+        indices[place] = in_indices ? in_indices[size_t(blockIdx.x) * width + position] : position;
+    }
+}
+
+#endif

@@ -1,0 +1,126 @@
+// What the sorting kernels share: an integer key for each float, and the stable ranking of a block's items by one byte.
+//
+// Values are only ever moved as bits, so NaN's payload and the sign of zero arrive as they were.
+#pragma once
+#include "divide.cuh"
+#include "elements.cuh"
+
+using Raw = RAW;  // an unsigned integer of the elements' size
+using Key = decltype(Raw() + 0u);
+
+constexpr int kKeyBits = 8 * sizeof(Raw);
+constexpr Key kLastKey = Raw(~Raw(0));  // for padding: no value has it, nor its top 16 bits
+constexpr unsigned kWholeWarp = 0xffffffffu;
+constexpr int kDigits = 256;
+
+// Keys rise in the order of the result. Both zeros have one key, and so do all NaNs, beyond infinity's.
+__device__ __forceinline__ Key key_of(Raw value) {
+    constexpr Key sign = Key(1) << (kKeyBits - 1), infinity = INFINITY_BITS;
+    const Key magnitude = value & (sign - 1);
+    const Key key = magnitude > infinity ? sign + infinity + 1 : value & sign ? sign - magnitude : sign + magnitude;
+    return DESCENDING ? Raw(-key) : key;
+}
+
+__device__ __forceinline__ unsigned lane() { return threadIdx.x % 32; }
+
+// Returns where a thread's item i is in its block's tile. Each warp has a stretch of it, and reads 32 items at a time.
+__device__ __forceinline__ unsigned position_of(int i, int items) { return threadIdx.x / 32 * 32 * items + i * 32 + lane(); }
+
+// Returns the sum of `value` over the lower lanes.
+__device__ __forceinline__ unsigned sum_of_lower_lanes(unsigned value) {
+    unsigned sum = value;
+#pragma unroll
+    for (unsigned step = 1; step < 32; step *= 2) {
+        const unsigned lower = __shfl_up_sync(kWholeWarp, sum, step);
+        if (lane() >= step) sum += lower;
+    }
+    return sum - value;
+}
+
+// One number for each digit, spread over a warp: a lane has eight adjacent digits.
+struct PerDigit {
+    unsigned at[8];
+
+    static __device__ __forceinline__ PerDigit read(const unsigned* table) {
+        const unsigned* const own = table + 8 * lane();
+        return reinterpret<PerDigit>(Values<uint4, 2>{{load<4>(own), load<4>(own + 4)}});
+    }
+    __device__ __forceinline__ void write_shared(unsigned* table) const {
+        const auto halves = reinterpret<Values<uint4, 2>>(*this);
+        store_shared<4>(table + 8 * lane(), halves.at[0]), store_shared<4>(table + 8 * lane() + 4, halves.at[1]);
+    }
+    // Turns the count of each digit into the count of all lower digits.
+    __device__ __forceinline__ PerDigit starts() const {
+        PerDigit result;
+        unsigned sum = 0;
+#pragma unroll
+        for (int i = 0; i < 8; i++) result.at[i] = sum, sum += at[i];
+        sum = sum_of_lower_lanes(sum);
+#pragma unroll
+        for (int i = 0; i < 8; i++) result.at[i] += sum;
+        return result;
+    }
+};
+
+// Returns the lanes whose digit is this lane's. Eight votes take less time than `match.any` does on random digits.
+__device__ __forceinline__ unsigned lanes_with(unsigned digit) {
+#if MATCH
+    return __match_any_sync(kWholeWarp, digit);
+#endif
+    unsigned lanes = kWholeWarp;
+#pragma unroll
+    for (unsigned bit = 1; bit < kDigits; bit *= 2) {
+#ifdef __CUDA_ARCH__
+        unsigned agree;
+        asm volatile("{ .reg .pred set; and.b32 %0, %1, %2; setp.ne.u32 set, %0, 0;"
+                     "vote.sync.ballot.b32 %0, set, 0xffffffff; @!set not.b32 %0, %0; }"
+                     : "=&r"(agree) : "r"(digit), "r"(bit));
+        lanes &= agree;
+#else
+        lanes &= __ballot_sync(kWholeWarp, digit & bit) ^ (digit & bit ? 0 : kWholeWarp);
+#endif
+    }
+    return lanes;
+}
+
+// Calls place(i, position) with the place of each of a thread's items in a stable sort of the tile by digit_of(i).
+// `tables` has one of kDigits numbers for each warp, after one in which this leaves the count of each digit. Every
+// thread has passed a barrier by the first call of `place`.
+template <int Items, class DigitOf, class Place>
+__device__ __forceinline__ void rank_by_digit(unsigned* tables, DigitOf digit_of, Place place) {
+    unsigned* const own = tables + (1 + threadIdx.x / 32) * kDigits;
+    PerDigit{}.write_shared(own);
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < Items; i++) atomicAdd(own + digit_of(i), 1u);
+    __syncthreads();
+
+    for (unsigned digit = threadIdx.x; digit < kDigits; digit += blockDim.x) {
+        unsigned sum = 0;
+#pragma unroll 4
+        for (unsigned warp = 1; warp <= blockDim.x / 32; warp++) {
+            const unsigned count = tables[warp * kDigits + digit];
+            tables[warp * kDigits + digit] = sum, sum += count;
+        }
+        tables[digit] = sum;
+    }
+    __syncthreads();
+
+    PerDigit next = PerDigit::read(tables).starts();
+    const PerDigit in_lower_warps = PerDigit::read(own);
+#pragma unroll
+    for (int i = 0; i < 8; i++) next.at[i] += in_lower_warps.at[i];
+    next.write_shared(own);
+    __syncwarp();
+
+    const unsigned below = (1u << lane()) - 1;
+#pragma unroll
+    for (int i = 0; i < Items; i++) {
+        const unsigned digit = digit_of(i), peers = lanes_with(digit);
+        const unsigned position = own[digit] + __popc(peers & below);
+        __syncwarp();
+        if (!(peers & ~below << 1)) own[digit] = position + 1;
+        __syncwarp();
+        place(i, position);
+    }
+}

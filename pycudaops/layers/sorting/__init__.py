@@ -1,0 +1,1 @@
+"""The plans for the kernels behind `Argsort`."""

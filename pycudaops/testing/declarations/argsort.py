@@ -1,0 +1,155 @@
+"""Argsort's cases, bad calls and benchmark rows."""
+
+from collections.abc import Callable, Iterator
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from pycudaops.core.elements import Array, Shape
+from pycudaops.layers.argsort import Argsort
+from pycudaops.testing.cases import BadCall, Case, Declaration, Row, random_array
+
+_SPECIALS = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0]
+
+
+def _awkward(rng: np.random.Generator, shape: Shape, dtype: str) -> Array:
+    """Random values, with many ties, neighbours that differ in their last bit, denormals, zeros and any bits at all."""
+    x = random_array(rng, shape, dtype)
+    kind, bits = rng.integers(8, size=shape), x.view(f"u{x.itemsize}")
+    x[kind == 0] = rng.integers(-3, 4, size=shape)[kind == 0]
+    x[kind == 1] = rng.choice(_SPECIALS, size=shape)[kind == 1]
+    bits[kind == 2] = rng.integers(np.iinfo(bits.dtype).max, size=shape, dtype=bits.dtype)[kind == 2]
+    return (bits ^ (rng.integers(2, size=shape) * (kind < 2)).astype(bits.dtype)).view(dtype)
+
+
+DATA: dict[str, Callable[[np.random.Generator, Shape, str], Array]] = {
+    "random": random_array,
+    "awkward": _awkward,
+    "equal": lambda rng, shape, dtype: np.full(shape, 1.5, dtype),
+    "sorted": lambda rng, shape, dtype: np.sort(random_array(rng, shape, dtype)),
+    "narrow": lambda rng, shape, dtype: rng.uniform(128.6, 128.7, shape).astype(dtype),
+    "nan": lambda rng, shape, dtype: np.full(shape, np.nan, dtype),
+}
+
+
+def sort_case(layer: Argsort, shape: Shape, dtype: str = "float32", data: str = "awkward", offset: int = 0) -> Case:
+    def inputs(rng: np.random.Generator) -> list[Array]:
+        return [DATA[data](rng, shape, dtype)]
+
+    return Case(layer, "fprop", f"{data} {dtype}{list(shape)}", inputs, {"inference": True}, (offset, offset), exact=True)
+
+
+def scatter_case(
+    k: int | None, shape: Shape, dtype: str = "float32", index_type: str = "int32", offset: int = 0, **keywords: Any
+) -> Case:
+    """With `check=False` and int64, some of the indices are out of range."""
+    rows, width = prod(shape[:-1]), shape[-1]
+    entries = (*shape[:-1], width if k is None else k)
+
+    def inputs(rng: np.random.Generator) -> list[Array]:
+        indices = rng.permuted(np.tile(np.arange(width), (rows, 1)), axis=1)[:, :k].reshape(entries).astype(index_type)
+        if index_type == "int64" and keywords.get("check") is False:
+            indices.flat[::7] += rng.choice([-width, width, 2**32, -(2**40)], size=len(indices.flat[::7]))
+        return [random_array(rng, entries, dtype), indices]
+
+    exact, keywords = "alpha" not in keywords, {"input_shape": shape, **keywords}
+    description = f"{dtype}{list(entries)}, indices={index_type}"
+    return Case(Argsort(k), "bprop", description, inputs, keywords, (offset, offset), exact, named=("indices",))
+
+
+def cases() -> Iterator[Case]:
+    # Widths are at both edges of each kernel's range on an H100, and other cards have their edges elsewhere.
+    up, down = Argsort(), Argsort(descending=True)
+    for shape in ((70, 1), (3, 50, 2), (37, 7), (9, 33), (5, 200), (6, 256), (3, 257), (2, 3000), (2, 4096)):
+        yield sort_case(up, shape)
+    for width in (32768, 32769, 50257, 53248, 53249):
+        yield sort_case(down, (1, width))
+    for dtype, widest_block in (("float16", 53248), ("bfloat16", 4000), ("float64", 25000)):
+        yield sort_case(down, (5, 129), dtype, offset=1)
+        yield sort_case(down, (1, widest_block), dtype)
+        yield sort_case(Argsort(40), (2, 9000), dtype, offset=3)
+    yield sort_case(up, (2, 53249), "float16", offset=1)
+    yield sort_case(up, (1, 29100), "float64")
+    yield sort_case(down, (1025,))
+
+    # Top-k by sorting, by one selection, by several, and across blocks with no room in the results.
+    for k, shape in [(3, (11, 100)), (1, (3, 512)), (1, (3, 513)), (128, (2, 1023)), (128, (2, 1024)), (64, (2, 32768))]:
+        yield sort_case(Argsort(k, descending=True), shape)
+    yield sort_case(Argsort(1024, descending=True), (1, 150_001))
+    yield sort_case(Argsort(1025, descending=True), (2, 53300))
+    yield sort_case(Argsort(2000), (1, 53300), "bfloat16")
+    for data in ("equal", "sorted", "narrow", "nan"):
+        yield sort_case(down, (1, 3000), data=data)
+        yield sort_case(Argsort(50, descending=True), (1, 20000), data=data)
+    yield sort_case(down, (1, 54000), data="equal")
+    yield sort_case(up, (66000, 2))
+    for layer, shape in ((Argsort(0), (3, 5)), (up, (3, 0)), (up, (0, 5))):
+        yield sort_case(layer, shape)
+
+    # The gradient: whole rows, segments, and bins.
+    for shape in ((5000, 1), (3, 30, 200), (2, 4096), (2, 8193), (1, 58108), (2, 58109)):
+        yield scatter_case(None, shape)
+    for k, shape in [(0, (3, 50)), (7, (4, 8192)), (64, (3, 8193)), (4096, (1, 70000)), (4097, (2, 70000))]:
+        yield scatter_case(k, shape)
+    for k, shape in ((None, (7, 333)), (100, (2, 20001)), (None, (1, 120_001))):
+        yield scatter_case(k, shape, "float16", "int64", offset=3, check=False)
+        yield scatter_case(k, shape, "float64", alpha=0.7, beta=-0.3)
+    yield scatter_case(5, (3, 40), "bfloat16", "int64", alpha=2.0)
+
+
+_DY, _INDICES = np.ones((2, 3), np.float32), np.array([[2, 1, 0], [0, 1, 2]], np.int32)
+
+
+def _bprop(indices: Array, k: int | None = None, **keywords: Any) -> Callable[[Any], object]:
+    return lambda put: Argsort(k).bprop(put(_DY), indices=put(indices), **keywords)
+
+
+BAD_CALLS = [
+    BadCall(ValueError, "k is -1, but must be at least 0", lambda _: Argsort(-1)),
+    BadCall(TypeError, "descending is 'yes'", lambda _: Argsort(descending="yes")),  # type: ignore[arg-type]
+    BadCall(ValueError, "k is 4, but must be at most the width of x, 3", lambda put: Argsort(4).fprop(put(_DY))),
+    BadCall(ValueError, r"x has shape \(\)", lambda put: Argsort().fprop(put(np.array(1.0)))),
+    BadCall(ValueError, "width 2147483648", lambda put: Argsort().fprop(put(np.empty((0, 2**31), np.float32)))),
+    BadCall(TypeError, "x has type int32", lambda put: Argsort().fprop(put(_INDICES))),
+    BadCall(TypeError, "must be a pair of arrays", lambda put: Argsort().fprop(put(_DY), out=put(_DY))),
+    BadCall(TypeError, r"out\[1\] has type float32", lambda put: Argsort().fprop(put(_DY), out=(put(_DY), put(_DY)))),
+    BadCall(ValueError, "bprop needs indices", lambda put: Argsort().bprop(put(_DY))),
+    BadCall(ValueError, "bprop needs input_shape or out", _bprop(_INDICES, k=3)),
+    BadCall(ValueError, "indices holds 3, but each must be from 0 to 2", _bprop(_INDICES + 1)),
+    BadCall(ValueError, "indices holds -1,", _bprop(_INDICES - 1)),
+    BadCall(ValueError, "indices holds 4294967296,", _bprop(_INDICES.astype(np.int64) // 2 << 32)),
+    BadCall(TypeError, "indices has type uint8", _bprop(_INDICES.astype(np.uint8))),
+    BadCall(ValueError, r"indices has shape \(1, 3\)", _bprop(_INDICES[:1])),
+    BadCall(ValueError, r"dy has shape \(2, 3\), but must be \(2, 2\)", _bprop(_INDICES, input_shape=(2, 2))),
+    BadCall(ValueError, "input_shape has width 2147483648", _bprop(_INDICES, input_shape=(2, 2**31))),
+]
+
+BENCHMARKS = [(262144, 256, None), (16384, 4096, None), (2048, 32768, None), (64, 1048576, None), (4096, 32768, 64)]
+
+
+def rows_for(count: int, width: int, k: int | None, data: str = "random") -> Iterator[Row]:
+    """The rows for both passes. A million elements or so repeat, which keeps the NumPy check short."""
+    period = 1 << max(2**20 // width, 1).bit_length() - 1
+    label, shape = f"{count}x{width}{'' if k is None else f' top {k}'} float32", (period, width)
+
+    def sort(torch: Any, x: Any) -> Callable[[], Any]:
+        return (lambda: torch.sort(x, stable=True)[0]) if k is None else lambda: torch.topk(x, k)[0]
+
+    def scatter(torch: Any, dy: Any, indices: Any) -> Callable[[], Any]:
+        dx, wide = dy.new_empty(len(dy), width), indices.long()
+        return (lambda: dx.scatter_(1, wide, dy)) if k is None else lambda: dx.zero_().scatter_(1, wide, dy)
+
+    layer = Argsort(k, descending=k is not None)
+    yield Row(f"{label} fprop", sort_case(layer, shape, data=data), count // period, {"eager": sort})
+    # Unchecked, as the layer's own indices are.
+    yield Row(f"{label} bprop", scatter_case(k, shape, check=False), count // period, {"eager": scatter})
+
+
+def rows() -> Iterator[Row]:
+    for benchmark in BENCHMARKS:
+        yield from rows_for(*benchmark)
+
+
+TINY = [sort_case(Argsort(), (2, 8)), scatter_case(None, (2, 8), check=False)]
+DECLARATION = Declaration(Argsort, cases, BAD_CALLS, rows, TINY)
