@@ -11,11 +11,20 @@ template <int Bytes> struct EntryFor { using type = unsigned; };
 template <> struct EntryFor<4> { using type = unsigned long long; };
 template <> struct EntryFor<8> { using type = unsigned __int128; };
 using Entry = EntryFor<sizeof(Raw)>::type;
+using Words = Values<unsigned, sizeof(Entry) / 4>;
 
 __device__ __forceinline__ Entry from_lane(Entry entry, int flip) {
-    auto words = reinterpret<Values<unsigned, sizeof(Entry) / 4>>(entry);
+    auto words = reinterpret<Words>(entry);
 #pragma unroll
     for (unsigned& word : words.at) word = __shfl_xor_sync(kWholeWarp, word, flip);
+    return reinterpret<Entry>(words);
+}
+
+// Chooses word by word. Given whole entries, nvcc makes a minimum and a maximum, and compares them once for each.
+__device__ __forceinline__ Entry pick(bool first, Entry a, Entry b) {
+    auto words = reinterpret<Words>(b);
+#pragma unroll
+    for (int i = 0; i < sizeof(Entry) / 4; i++) words.at[i] = first ? reinterpret<Words>(a).at[i] : words.at[i];
     return reinterpret<Entry>(words);
 }
 
@@ -30,8 +39,9 @@ __device__ __forceinline__ void order_pairs(Entry (&entries)[ITEMS], int flip, i
     for (int i = 0; i < ITEMS; i++) {
         if (top >= ITEMS) {
             if ((others[i] < entries[i]) != bool(lane() & top / ITEMS)) entries[i] = others[i];
-        } else if (!(i & top) && others[i] < entries[i]) {
-            entries[i ^ flip % ITEMS] = entries[i], entries[i] = others[i];
+        } else if (!(i & top)) {
+            const bool swap = others[i] < entries[i];
+            entries[i ^ flip % ITEMS] = pick(swap, entries[i], others[i]), entries[i] = pick(swap, others[i], entries[i]);
         }
     }
 }
@@ -88,54 +98,55 @@ extern "C" __global__ void sort_in_warp(const Raw* __restrict__ in, const int* _
 
 // A block owns a row, and sorts it by radix, a byte at a time from the lowest. An entry is one word: the position, under
 // the 16 bits of its key that are being sorted. The next 16 are looked up by position, through the same shared memory.
-extern "C" __global__ void __launch_bounds__(MAX_THREADS)
+extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
 sort_in_block(const Raw* __restrict__ in, const int* __restrict__ in_indices, Raw* __restrict__ values,
               int* __restrict__ indices, unsigned width, unsigned k) {
     extern __shared__ uint4 shared_memory[];
     unsigned* const tables = reinterpret_cast<unsigned*>(shared_memory);
     unsigned* const tile = tables + (1 + blockDim.x / 32) * kDigits;
-    in += size_t(blockIdx.x) * width;
+    const int first = first_position(ITEMS), left = width - first;
+    in += size_t(blockIdx.x) * width + first;
 
-    const auto key_part = [&](unsigned position, int shift) {
-        const Key key = key_of(position < width ? in[position] : 0);
-        return unsigned((position < width ? key : kLastKey) >> shift) << 16;
+    const auto key_part = [&](int i, int shift) {
+        const Key key = key_of(32 * i < left ? in[32 * i] : 0);
+        return unsigned((32 * i < left ? key : kLastKey) >> shift) << 16;
     };
 
     unsigned entries[ITEMS];
 #pragma unroll
-    for (int i = 0; i < ITEMS; i++) entries[i] = key_part(position_of(i, ITEMS), 0) | position_of(i, ITEMS);
+    for (int i = 0; i < ITEMS; i++) entries[i] = key_part(i, 0) | (first + 32 * i);
 
 #pragma unroll 1
     for (int shift = 0; shift < kKeyBits; shift += 8) {
         if (shift > 0 && shift % 16 == 0) {
             __syncthreads();
 #pragma unroll 8
-            for (int i = 0; i < ITEMS; i++) tile[position_of(i, ITEMS)] = key_part(position_of(i, ITEMS), shift);
+            for (int i = 0; i < ITEMS; i++) tile[first + 32 * i] = key_part(i, shift);
             __syncthreads();
 #pragma unroll
             for (int i = 0; i < ITEMS; i++) entries[i] = tile[entries[i] & 0xffff] | (entries[i] & 0xffff);
         }
-        const unsigned byte = 0x4442 + shift / 8 % 2;
-        rank_by_digit<ITEMS>(tables, [&](int i) { return __byte_perm(entries[i], 0, byte); },
+        rank_by_digit<ITEMS>(tables, 0x4442 + shift / 8 % 2,
+                             [&](int i, unsigned byte) { return __byte_perm(entries[i], 0, byte); },
                              [&](int i, unsigned position) { tile[position] = entries[i]; });
         __syncthreads();
 #pragma unroll
-        for (int i = 0; i < ITEMS; i++) entries[i] = tile[position_of(i, ITEMS)];
+        for (int i = 0; i < ITEMS; i++) entries[i] = tile[first + 32 * i];
     }
 
     Raw* const row = reinterpret_cast<Raw*>(tile);
     __syncthreads();
 #pragma unroll 8
     for (int i = 0; i < ITEMS; i++)
-        if (position_of(i, ITEMS) < width) row[position_of(i, ITEMS)] = in[position_of(i, ITEMS)];
+        if (32 * i < left) row[first + 32 * i] = in[32 * i];
     __syncthreads();
-    values += size_t(blockIdx.x) * k, indices += size_t(blockIdx.x) * k;
+    values += size_t(blockIdx.x) * k + first, indices += size_t(blockIdx.x) * k + first;
 #pragma unroll
     for (int i = 0; i < ITEMS; i++) {
-        const unsigned place = position_of(i, ITEMS), position = entries[i] & 0xffff;
-        if (place >= k) break;
-        values[place] = row[position];
-        indices[place] = in_indices ? in_indices[size_t(blockIdx.x) * width + position] : position;
+        if (32 * i >= int(k) - first) break;
+        const unsigned position = entries[i] & 0xffff;
+        values[32 * i] = row[position];
+        indices[32 * i] = in_indices ? in_indices[size_t(blockIdx.x) * width + position] : position;
     }
 }
 

@@ -11,6 +11,8 @@ using Given = GIVEN_INDEX;
 
 constexpr int kBatch = 8;  // loads in flight
 
+extern __shared__ uint4 shared_memory[];
+
 template <class Integer>
 __device__ __forceinline__ bool is_below(Integer index, unsigned limit) {
     return sizeof index == 8 ? (unsigned long long)index < limit : unsigned(index) < limit;
@@ -20,7 +22,6 @@ __device__ __forceinline__ bool is_below(Integer index, unsigned limit) {
 template <class Integer, class Locate>
 __device__ __forceinline__ void build(T* dx, unsigned length, const T* __restrict__ dy,
                                       const Integer* __restrict__ indices, unsigned count, Blend<T> blend, Locate locate) {
-    extern __shared__ uint4 shared_memory[];
     const Staging<T> staging(shared_memory, dx, dx + length);
     T* const tile = staging.mirror(dx);
     for (unsigned i = threadIdx.x; i * staging.width < staging.end; i += blockDim.x) shared_memory[i] = uint4{};
@@ -107,7 +108,6 @@ fill_bins(const T* __restrict__ dy, const Given* __restrict__ indices, T* __rest
     }
 
 #if GROUPED
-    extern __shared__ uint4 shared_memory[];
     auto* const values = reinterpret_cast<Bits<T, 1>*>(shared_memory);
     unsigned* const grouped = reinterpret_cast<unsigned*>(values + BIN_ITEMS * BIN_THREADS);
     unsigned* const starts = grouped + BIN_ITEMS * BIN_THREADS;  // of each bin in the tile, and then the tile's end

@@ -36,7 +36,7 @@ __device__ __forceinline__ Threshold find_threshold(const Key (&keys)[ITEMS], un
 }
 
 // A row's tiles differ in length by at most 1, and each has at least k items. A null `in_indices` stands for 0, 1, 2, ...
-extern "C" __global__ void __launch_bounds__(256, RESIDENT_BLOCKS)
+extern "C" __global__ void __launch_bounds__(256, 4)
 select_first(const Raw* __restrict__ in, const int* __restrict__ in_indices, Raw* __restrict__ values,
              int* __restrict__ indices, unsigned width, unsigned k, Divisor tiles) {
     extern __shared__ uint4 shared_memory[];
@@ -51,12 +51,13 @@ select_first(const Raw* __restrict__ in, const int* __restrict__ in_indices, Raw
     const size_t start = size_t(row) * width + first;
     in += start;
 
+    const int left = count - first_position(ITEMS);
     Key keys[ITEMS];
 #pragma unroll
-    for (int i = 0; i < ITEMS; i++) keys[i] = position_of(i, ITEMS) < count ? in[position_of(i, ITEMS)] : 0;
+    for (int i = 0; i < ITEMS; i++) keys[i] = 32 * i < left ? (in + first_position(ITEMS))[32 * i] : 0;
     for (unsigned i = threadIdx.x; i < sizeof(Raw) * kDigits; i += blockDim.x) tables[i] = 0;
 #pragma unroll
-    for (int i = 0; i < ITEMS; i++) keys[i] = position_of(i, ITEMS) < count ? key_of(keys[i]) : kLastKey;
+    for (int i = 0; i < ITEMS; i++) keys[i] = 32 * i < left ? key_of(keys[i]) : kLastKey;
     __syncthreads();
     const Threshold t = find_threshold(keys, k, tables);
 
@@ -77,8 +78,8 @@ select_first(const Raw* __restrict__ in, const int* __restrict__ in_indices, Raw
     for (unsigned warp = 0; warp < threadIdx.x / 32; warp++) before += warp_totals[warp];
 
     unsigned ties = before >> 16, place = (before & 0xffff) + min(ties, t.ties);
-    for (unsigned left = ties < t.ties ? below | tied : below; left; left &= left - 1) {
-        const unsigned bit = __ffs(left) - 1;
+    for (unsigned bits = ties < t.ties ? below | tied : below; bits; bits &= bits - 1) {
+        const unsigned bit = __ffs(bits) - 1;
         if (below >> bit & 1 || ties++ < t.ties) chosen[place++] = (threadIdx.x / 32 * ITEMS + lane()) * 32 + bit;
     }
     __syncthreads();

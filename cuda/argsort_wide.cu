@@ -12,7 +12,7 @@ struct Pass {
     Divisor tiles;
 };
 
-__device__ __forceinline__ unsigned digit_of(Raw value, const Pass& pass) { return key_of(value) >> pass.shift & 255; }
+__device__ __forceinline__ unsigned digit_of(Raw value, unsigned shift) { return key_of(value) >> shift & 255; }
 
 // The items of this block's tile. Past the row's end they have the last digit, and so stay at the end.
 struct Tile {
@@ -22,17 +22,16 @@ struct Tile {
 
     __device__ __forceinline__ Tile(const Raw* in, const int* in_indices, const Pass& pass) : row(blockIdx.x) {
         number = peel(row, pass.tiles);
-        const unsigned first = number * ITEMS * THREADS;
-        count = min(pass.width - first, unsigned(ITEMS * THREADS));
+        const unsigned start = number * ITEMS * THREADS, first = start + first_position(ITEMS);
+        count = min(pass.width - start, unsigned(ITEMS * THREADS));
         const size_t row_start = size_t(row) * pass.width;
 #pragma unroll
         for (int i = 0; i < ITEMS; i++) {
-            const unsigned position = first + position_of(i, ITEMS);
-            indices[i] = in_indices && real(i) ? in_indices[row_start + position] : position;
-            values[i] = real(i) ? in[row_start + (GATHER ? indices[i] : position)] : 0;
+            indices[i] = in_indices && real(i) ? (in_indices + row_start + first)[32 * i] : first + 32 * i;
+            values[i] = !real(i) ? 0 : GATHER ? in[row_start + indices[i]] : (in + row_start + first)[32 * i];
         }
     }
-    __device__ __forceinline__ bool real(int i) const { return position_of(i, ITEMS) < count; }
+    __device__ __forceinline__ bool real(int i) const { return 32 * i < int(count) - first_position(ITEMS); }
     __device__ __forceinline__ size_t counter(unsigned digit, const Pass& pass) const {
         return (size_t(row) * kDigits + digit) * pass.tiles.value + number;
     }
@@ -47,7 +46,7 @@ count_digits(const Raw* __restrict__ in, const int* __restrict__ in_indices, uns
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < ITEMS; i++)
-        if (tile.real(i)) atomicAdd(table + digit_of(tile.values[i], pass), 1u);
+        if (tile.real(i)) atomicAdd(table + digit_of(tile.values[i], pass.shift), 1u);
     __syncthreads();
     if (threadIdx.x < kDigits) counts[tile.counter(threadIdx.x, pass)] = table[threadIdx.x];
 }
@@ -75,7 +74,7 @@ extern "C" __global__ void sum_counts(unsigned* __restrict__ counts, unsigned* _
 
 // The tile is sorted in shared memory first, so that the items of each digit leave together. Only the first `kept` of
 // each row are written, and no values if `out` is null.
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
 move_by_digit(const Raw* __restrict__ in, const int* __restrict__ in_indices, Raw* __restrict__ out,
               int* __restrict__ out_indices, const unsigned* __restrict__ counts, const unsigned* __restrict__ totals,
               Pass pass, unsigned kept) {
@@ -87,7 +86,8 @@ move_by_digit(const Raw* __restrict__ in, const int* __restrict__ in_indices, Ra
 
     const Tile tile(in, in_indices, pass);
     if (threadIdx.x < kDigits) shifts[threadIdx.x] = counts[tile.counter(threadIdx.x, pass)];
-    rank_by_digit<ITEMS>(tables, [&](int i) { return tile.real(i) ? digit_of(tile.values[i], pass) : kDigits - 1; },
+    rank_by_digit<ITEMS>(tables, pass.shift,
+                         [&](int i, unsigned shift) { return tile.real(i) ? digit_of(tile.values[i], shift) : kDigits - 1; },
                          [&](int i, unsigned place) { values[place] = tile.values[i], indices[place] = tile.indices[i]; });
     if (threadIdx.x < 32) {
         const PerDigit in_row = PerDigit::read(totals + size_t(tile.row) * kDigits).starts();
@@ -104,7 +104,7 @@ move_by_digit(const Raw* __restrict__ in, const int* __restrict__ in_indices, Ra
     for (int i = 0; i < ITEMS; i++) {
         const unsigned from = i * THREADS + threadIdx.x;
         const Raw value = values[from];
-        const unsigned to = from + shifts[digit_of(value, pass)];
+        const unsigned to = from + shifts[digit_of(value, pass.shift)];
         if (from < tile.count && to < kept) {
             if (out) out[row_start + to] = value;
             out_indices[row_start + to] = indices[from];

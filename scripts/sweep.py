@@ -1,19 +1,22 @@
-"""Times the image layers on shapes between the benchmark's rows, to find where they are slow.
+"""Times the layers on shapes between the benchmark's rows, to find where they are slow.
 
 usage: sweep.py
 
-Each cell is the share of the floor in percent, for fprop and then bprop. Results are checked before they are timed.
+A cell is fprop and then bprop: shares of the floor in percent, but for a sort the picoseconds an element. Results are checked before they are timed.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from statistics import geometric_mean
 
-from pycudaops import GaussianPool, KernelRegistry, NearestUpsample
+from pycudaops import Argsort, GaussianPool, KernelRegistry, NearestUpsample
 from pycudaops.layers.image import ImageLayer
 from pycudaops.runtime.stopwatch import Stopwatch
 from pycudaops.testing.benchmark import time_row
 from pycudaops.testing.cases import Row, image_rows
+from pycudaops.testing.compare import generator_for
+from pycudaops.testing.declarations import argsort, gaussian_pool
 from pycudaops.testing.selftest import run_case
 
 DTYPES = ("float32", "float16")
@@ -28,7 +31,7 @@ IMAGES = [
     ("NHWC", 3, 224),
 ]
 WINDOWS = [(2, 2), (3, 1), (3, 2), (5, 1), (7, 2), (6, 3), (9, 1), (9, 4)]
-BENCHMARKS = [(64, 112, 128, 3, 2), (128, 56, 128, 5, 2), (64, 112, 64, 7, 1), (64, 224, 32, 9, 4)]
+SORTS = [(width, None) for width in (200, 256, 3000, 4096, 32768, 50257, 2**20)] + [(32768, 64), (50257, 50)]
 
 
 def rows_for(layer: ImageLayer, count: int, channels: int, side: int, dtype: str) -> list[Row]:
@@ -50,35 +53,53 @@ def shape_cells() -> Iterator[tuple[str, str, list[Row]]]:
 
 def padding_cells() -> Iterator[tuple[str, str, list[Row]]]:
     for mode in ("zeros", "reflect", "replicate"):
-        for channels, side, count, window, stride in BENCHMARKS:
+        for (count, channels, side, _), window, stride in gaussian_pool.BENCHMARKS:
             for layout in ("NCHW", "NHWC", "CHWN"):
                 pool = GaussianPool(window, stride, window // 2, padding_mode=mode, layout=layout)
                 for dtype in DTYPES:
                     yield mode, "", rows_for(pool, count, channels, side, dtype)
 
 
+def sort_cells() -> Iterator[tuple[str, str, list[Row]]]:
+    for width, k in SORTS:
+        for data in ("random", "equal", "sorted", "narrow"):
+            forward, backward = argsort.rows_for(2**26 // width, width, k, data)
+            yield f"{width}{f', top {k}' if k else ''}", data, [forward, backward] if data == "random" else [forward]
+
+
+def print_table(corner: str, cells: list[tuple[str, str, str]]) -> None:
+    columns = list(dict.fromkeys(column for _, column, _ in cells))
+    print(f"\n| {corner} | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
+    for line in dict.fromkeys(line for line, _, _ in cells):
+        print(f"| {line} | {' | '.join(text for name, _, text in cells if name == line)} |", flush=True)
+
+
 def main() -> None:
-    shapes, paddings = list(shape_cells()), list(padding_cells())
+    shapes, paddings, sorts = list(shape_cells()), list(padding_cells()), list(sort_cells())
+    cases = [row.case for _, _, rows in shapes + paddings + sorts for row in rows]
     with ThreadPoolExecutor() as pool:  # Checking the rows side by side also compiles their kernels side by side.
-        list(
-            pool.map(lambda row: run_case(row.case, emulate=False), (r for *_, rows in shapes + paddings for r in rows))
-        )
+        list(pool.map(partial(run_case, emulate=False), cases))
 
     with KernelRegistry():
         stopwatch = Stopwatch()
         copy_rate = stopwatch.copy_rate()
-        share: Callable[[Row], float] = lambda row: 100 * time_row(row, stopwatch, copy_rate).share  # noqa: E731
 
-        columns = list(dict.fromkeys(column for _, column, _ in shapes))
-        print("| images | " + " | ".join(columns) + " |\n|" + "---|" * (len(columns) + 1))
-        for line in dict.fromkeys(line for line, _, _ in shapes):
-            cells = (", ".join(f"{share(row):.0f}" for row in rows) for name, _, rows in shapes if name == line)
-            print(f"| {line} | " + " | ".join(cells) + " |", flush=True)
+        def share(row: Row) -> float:
+            return 100 * time_row(row, stopwatch, copy_rate).share
 
-        print("\n| padding of half the window | mean | lowest |\n|---|---|---|")
+        def figure(row: Row) -> str:
+            if row.case.method == "bprop" or not isinstance(row.case.layer, Argsort):
+                return f"{share(row):.0f}"
+            (period,) = row.case.inputs(generator_for(row.case))
+            return f"{time_row(row, stopwatch, copy_rate).ms * 1e9 / (period.size * row.repeats):.1f} ps"
+
+        for corner, cells in (("width", sorts), ("images", shapes)):
+            print_table(corner, [(line, column, ", ".join(map(figure, rows))) for line, column, rows in cells])
+        summary = []
         for mode in dict.fromkeys(mode for mode, _, _ in paddings):
             shares = [share(row) for name, _, rows in paddings if name == mode for row in rows]
-            print(f"| {mode} | {geometric_mean(shares):.0f} | {min(shares):.0f} |", flush=True)
+            summary += [(mode, "mean", f"{geometric_mean(shares):.0f}"), (mode, "lowest", f"{min(shares):.0f}")]
+        print_table("padding of half the window", summary)
 
 
 if __name__ == "__main__":

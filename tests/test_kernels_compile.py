@@ -10,20 +10,21 @@ from pycudaops.core.plan import KERNEL_FOLDER, Source
 from pycudaops.runtime import compiler, toolkit
 from pycudaops.testing.compare import generator_for
 from pycudaops.testing.declarations import all_declarations
-from pycudaops.testing.emulator import Emulator
+from pycudaops.testing.emulator import LIMITS, Emulator
 
 
 @dataclass(frozen=True)
 class Recorder(Emulator):
     plans: list = field(default_factory=list, compare=False)
+    name: object = field(default_factory=object)  # Layers keep what they bound for an equal runner.
 
     def bind(self, plan):
         self.plans.append(plan)
         return super().bind(plan) if plan.launches[0].kernel == "find_stray" else None  # The host reads its result.
 
 
-def plans_for(cases):
-    recorder = Recorder()
+def plans_for(cases, limits=LIMITS):
+    recorder = Recorder(limits=limits)
     for case in cases:
         case.results([recorder.upload(data) for data in case.inputs(generator_for(case))])
     return recorder.plans
@@ -36,10 +37,21 @@ LAUNCHES = [
 
 def variety(launch):
     defines = dict(launch.source.defines)
-    return launch.kernel, defines.get("BACKWARD"), defines.get("ELEMENT") or defines.get("OUT_ELEMENT") or defines.get("RAW")
+    return (
+        launch.kernel,
+        defines.get("BACKWARD"),
+        defines.get("ELEMENT") or defines.get("OUT_ELEMENT") or defines.get("RAW"),
+    )
 
 
 SOURCES = sorted({*{variety(launch): launch.source for launch in LAUNCHES}.values(), Source.of("benchmark.cu", {})})
+
+
+@pytest.mark.parametrize("kilobytes", [64, 99])
+def test_plans_fit_cards_with_less_shared_memory(kilobytes):
+    for found in all_declarations().values():
+        for plan in plans_for(found.cases(), LIMITS._replace(shared_bytes=kilobytes * 1024)):
+            assert max(launch.shared_bytes for launch in plan.launches) <= kilobytes * 1024, plan
 
 
 def test_declared_cases_reach_every_kernel():

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from pycudaops import GaussianPool, NearestUpsample
+from pycudaops import Argsort, GaussianPool, NearestUpsample
 from pycudaops.legacy import GaussianPoolCPU, GaussianPoolGPU
 
 STORED = {
+    "Argsort-0.1.0": Argsort(5, descending=True),
     "GaussianPool-0.1.0": GaussianPool(
         (3, 4),
         (2, 1),

@@ -23,8 +23,9 @@ __device__ __forceinline__ Key key_of(Raw value) {
 
 __device__ __forceinline__ unsigned lane() { return threadIdx.x % 32; }
 
-// Returns where a thread's item i is in its block's tile. Each warp has a stretch of it, and reads 32 items at a time.
-__device__ __forceinline__ unsigned position_of(int i, int items) { return threadIdx.x / 32 * 32 * items + i * 32 + lane(); }
+// Each warp has a stretch of its block's tile, and takes 32 adjacent items at a time: a thread's item i is at
+// first_position(items) + 32 * i.
+__device__ __forceinline__ int first_position(int items) { return threadIdx.x / 32 * 32 * items + lane(); }
 
 // Returns the sum of `value` over the lower lanes.
 __device__ __forceinline__ unsigned sum_of_lower_lanes(unsigned value) {
@@ -62,11 +63,8 @@ struct PerDigit {
     }
 };
 
-// Returns the lanes whose digit is this lane's. Eight votes take less time than `match.any` does on random digits.
+// Returns the lanes whose digit is this lane's. With `match.any` in place of these votes, a sort takes twice as long.
 __device__ __forceinline__ unsigned lanes_with(unsigned digit) {
-#if MATCH
-    return __match_any_sync(kWholeWarp, digit);
-#endif
     unsigned lanes = kWholeWarp;
 #pragma unroll
     for (unsigned bit = 1; bit < kDigits; bit *= 2) {
@@ -83,16 +81,16 @@ __device__ __forceinline__ unsigned lanes_with(unsigned digit) {
     return lanes;
 }
 
-// Calls place(i, position) with the place of each of a thread's items in a stable sort of the tile by digit_of(i).
-// `tables` has one of kDigits numbers for each warp, after one in which this leaves the count of each digit. Every
-// thread has passed a barrier by the first call of `place`.
+// Calls place(i, position) with the place of each of a thread's items in a stable sort of the tile by
+// digit_of(i, selector). `tables` has one of kDigits numbers for each warp, after one in which this leaves the count
+// of each digit. Every thread has passed a barrier by the first call of `place`.
 template <int Items, class DigitOf, class Place>
-__device__ __forceinline__ void rank_by_digit(unsigned* tables, DigitOf digit_of, Place place) {
+__device__ __forceinline__ void rank_by_digit(unsigned* tables, unsigned selector, DigitOf digit_of, Place place) {
     unsigned* const own = tables + (1 + threadIdx.x / 32) * kDigits;
     PerDigit{}.write_shared(own);
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < Items; i++) atomicAdd(own + digit_of(i), 1u);
+    for (int i = 0; i < Items; i++) atomicAdd(own + digit_of(i, selector), 1u);
     __syncthreads();
 
     for (unsigned digit = threadIdx.x; digit < kDigits; digit += blockDim.x) {
@@ -113,13 +111,15 @@ __device__ __forceinline__ void rank_by_digit(unsigned* tables, DigitOf digit_of
     next.write_shared(own);
     __syncwarp();
 
+    // Hidden from the compiler, which would otherwise keep every digit in a register from the first time.
+    selector = __shfl_sync(kWholeWarp, selector, 0);
     const unsigned below = (1u << lane()) - 1;
 #pragma unroll
     for (int i = 0; i < Items; i++) {
-        const unsigned digit = digit_of(i), peers = lanes_with(digit);
+        const unsigned digit = digit_of(i, selector), peers = lanes_with(digit);
         const unsigned position = own[digit] + __popc(peers & below);
         __syncwarp();
-        if (!(peers & ~below << 1)) own[digit] = position + 1;
+        if (!(peers & (~below << 1))) own[digit] = position + 1;
         __syncwarp();
         place(i, position);
     }

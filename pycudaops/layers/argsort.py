@@ -8,8 +8,8 @@ import numpy as np
 
 from pycudaops.core.elements import Array, Shape, sum_type
 from pycudaops.core.plan import ceil_div
+from pycudaops.layers.argsort_plans import plan_check, plan_scatter, plan_sort
 from pycudaops.layers.base import Layer, Result, Task
-from pycudaops.layers.sorting import backward, forward
 from pycudaops.runtime.arrays import Form, View, view
 
 _WIDTH_LIMIT = 2**31
@@ -46,14 +46,14 @@ class Argsort(Layer):
         super().__init__()
         self.k = None if k is None else self._check.integer("k", k, least=0)
         self.descending = self._check.flag("descending", descending)
-        self._last: tuple[Shape, Any] | None = None  # the input's shape and the indices, from the last `fprop`
+        self._indices: Any = None  # of the last `fprop`
 
     def fprop(self, x: Any, *, out: tuple[Any, Any] | None = None, inference: bool = False) -> tuple[Any, Any]:
         """Return the values and their int32 indices. With `inference`, nothing is kept for `bprop`."""
         source = view(x, self._name, "x")
         values, indices = self._call(Argsort._forward, None, (source,), self._pair(out))
         if not inference:
-            self._last = source.form.shape, indices
+            self._input_shape, self._indices = source.form.shape, indices
         return out if isinstance(out, tuple) else (values, indices)
 
     def bprop(
@@ -73,19 +73,18 @@ class Argsort(Layer):
         ones are checked to be in range, which waits for the device; with `check=False` a stray one is skipped instead.
         The input's shape comes from `input_shape`, else `out`, else `dy` if `k` is None, else the last `fprop`.
         """
-        gradient, last = view(dy, self._name, "dy"), self._last
-        origin = self._given_input_shape(input_shape, out)
-        if origin is None and self.k is None:
-            origin = "dy", gradient.form.shape
-        if last is None and (indices is None or origin is None):
-            needed = "indices" if indices is None else "input_shape or out"
-            raise ValueError(f"{self._name}: bprop needs {needed}, or an earlier fprop")
-        origin = origin or ("the input", last[0])  # type: ignore[index]
-        places = view(last[1] if indices is None else indices, self._name, "indices")  # type: ignore[index]
-        if indices is not None and self._check.flag("check", check):
+        check, gradient = self._check.flag("check", check), view(dy, self._name, "dy")
+        if indices is None and self._indices is None:
+            raise ValueError(f"{self._name}: bprop needs indices: give them, or call fprop first")
+        places = view(self._indices if indices is None else indices, self._name, "indices")
+        origin = self._find_input_shape(input_shape, out, gradient.form.shape)
+        if check and indices is not None:
             self._backward(origin, False, gradient.form, places.form)  # Its errors say more than a stray index does.
             self._refuse_strays(places, origin[1][-1])
         return self._call(Argsort._backward, origin, (gradient, places), (out,), alpha, beta)[0]
+
+    def _default_input_shape(self, dy: Shape) -> Shape:
+        return dy if self.k is None else super()._default_input_shape(dy)
 
     def _width(self, name: str, shape: Shape) -> int:
         if not shape:
@@ -101,7 +100,7 @@ class Argsort(Layer):
         width = self._width("x", x.shape)
         shape = (*x.shape[:-1], width if self.k is None else self.k)
         results = Result(shape, x.dtype), Result(shape, np.dtype(np.int32))
-        return Task({"x": x}, results, partial(_sort, shape[-1], self.descending), partial(forward.plan, self.descending))
+        return Task({"x": x}, results, partial(_sort, shape[-1], self.descending), partial(plan_sort, self.descending))
 
     def _backward(self, origin: tuple[str, Shape], blend: bool, dy: Form, indices: Form) -> Task:
         self._require_float("dy", dy)
@@ -109,18 +108,18 @@ class Argsort(Layer):
             raise TypeError(f"{self._name}: indices has type {indices.dtype}, but must be int32 or int64")
         name, shape = origin
         width = self._width(name, shape)
-        entries = min(self._width("dy", dy.shape), width) if self.k is None else self.k
+        entries = min((*dy.shape[-1:], width)) if self.k is None else self.k
         if dy.shape != (expected := (*shape[:-1], entries)):
             raise ValueError(f"{self._name}: dy has shape {dy.shape}, but must be {expected}, as {name} is {shape}")
         if indices.shape != dy.shape:
             raise ValueError(f"{self._name}: indices has shape {indices.shape}, but must be dy's, {dy.shape}")
         inputs, results = {"dy": dy, "indices": indices}, (Result(shape, dy.dtype),)
-        return Task(inputs, results, partial(_scatter, shape), partial(backward.plan, indices.dtype))
+        return Task(inputs, results, partial(_scatter, shape), partial(plan_scatter, indices.dtype))
 
     def _strays(self, width: int, blend: bool, indices: Form) -> Task:
-        blocks = min(ceil_div(prod(indices.shape), 2048), backward.CHECKING_BLOCKS)
+        blocks = min(ceil_div(prod(indices.shape), 2048), 1024)
         results = (Result((blocks,), np.dtype(np.int64)),)
-        return Task({"indices": indices}, results, partial(_find_stray, width), partial(backward.plan_check, width))
+        return Task({"indices": indices}, results, partial(_find_stray, width), partial(plan_check, width))
 
     def _refuse_strays(self, indices: View, width: int) -> None:
         (found,) = self._call(Argsort._strays, width, (indices,), (None,))

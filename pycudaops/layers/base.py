@@ -54,6 +54,7 @@ class Layer:
     def __init__(self) -> None:
         self._name = type(self).__name__
         self._check = Checker(self._name)
+        self._input_shape: Shape | None = None  # of the last `fprop`
         self._checked: dict[Hashable, _Checked] = {}
 
     @classmethod
@@ -79,11 +80,18 @@ class Layer:
         if not is_float(array.dtype):
             raise TypeError(f"{self._name}: {name} has type {array.dtype}, but must be one of {', '.join(FLOAT_TYPES)}")
 
-    def _given_input_shape(self, input_shape: Any, out: Any) -> tuple[str, Shape] | None:
-        """Return which argument of a `bprop` gives the input's shape, and that shape."""
+    def _find_input_shape(self, input_shape: Any, out: Any, dy: Shape) -> tuple[str, Shape]:
+        """Return what errors should call the source of the input's shape in a `bprop`, and that shape."""
         if input_shape is not None:
             return "input_shape", self._check.shape("input_shape", input_shape)
-        return None if out is None else ("out", view(out, self._name, "out").form.shape)
+        if out is not None:
+            return "out", view(out, self._name, "out").form.shape
+        return "the input", self._default_input_shape(dy)
+
+    def _default_input_shape(self, dy: Shape) -> Shape:
+        if self._input_shape is None:
+            raise ValueError(f"{self._name}: bprop needs the input's shape: give input_shape or out, or call fprop")
+        return self._input_shape
 
     def _pair(self, out: Any) -> tuple[Any, Any]:
         """Return the `out` of a call with two results."""

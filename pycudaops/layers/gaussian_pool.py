@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from pycudaops.core.elements import Shape
 from pycudaops.layers.image import ImageLayer
 from pycudaops.layers.pooling import Pooling
 from pycudaops.layers.pooling.definition import PADDING_MODES, AxisFilter
@@ -88,10 +87,3 @@ class GaussianPool(ImageLayer):
         if not (rows and columns) and self.padding_mode != "zeros":
             raise ValueError(f"{self._name}: {name} has sides {rows, columns}, but needs pixels to {self.padding_mode}")
         return sides
-
-    def _default_input_shape(self, dy: Shape) -> Shape:
-        if self._input_shape is None:
-            raise ValueError(
-                f"{self._name}: bprop needs the input's shape: give input_shape or out, or call fprop first"
-            )
-        return self._input_shape

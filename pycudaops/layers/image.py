@@ -62,15 +62,10 @@ class ImageLayer(Layer, ABC):
     def __init__(self, layout: str) -> None:
         super().__init__()
         self.layout = self._check.choice("layout", layout, ROW_AXIS)
-        self._input_shape: Shape | None = None  # of the last `fprop`
 
     @abstractmethod
     def _output_sides(self, name: str, rows: int, columns: int) -> tuple[int, int]:
         """Return the sides of the result, or raise an error about argument `name`."""
-
-    @abstractmethod
-    def _default_input_shape(self, dy: Shape) -> Shape:
-        """Return the shape of the input, for a `bprop` that was not told it."""
 
     def _check_input_type(self, x: Form, blend: bool) -> None:
         self._require_float("x", x)
@@ -104,7 +99,7 @@ class ImageLayer(Layer, ABC):
         The input's shape comes from `input_shape`, else `out`, else the last `fprop`.
         """
         source = view(dy, self._name, "dy")
-        origin = self._given_input_shape(input_shape, out) or ("the input", self._default_input_shape(source.form.shape))
+        origin = self._find_input_shape(input_shape, out, source.form.shape)
         return self._call(ImageLayer._backward, origin, (source,), (out,), alpha, beta)[0]
 
     def _forward(self, _: None, blend: bool, x: Form) -> Task:
@@ -115,7 +110,9 @@ class ImageLayer(Layer, ABC):
             Images.of(x.shape, self.layout),
         )
         planner = partial(_plan, resampling, self.layout, False)
-        return Task({"x": x}, (Result(shape, x.dtype),), lambda x: resampling.forward(x.reshape(images)).reshape(shape), planner)
+        return Task(
+            {"x": x}, (Result(shape, x.dtype),), lambda x: resampling.forward(x.reshape(images)).reshape(shape), planner
+        )
 
     def _backward(self, origin: tuple[str, Shape], blend: bool, dy: Form) -> Task:
         self._require_float("dy", dy)
@@ -125,5 +122,8 @@ class ImageLayer(Layer, ABC):
         resampling, images, sides = (self._resampling, Images.of(dy.shape, self.layout), self._sides(name, shape))
         planner = partial(_plan, resampling, self.layout, True)
         return Task(
-            {"dy": dy}, (Result(shape, dy.dtype),), lambda dy: resampling.backward(dy.reshape(images), *sides).reshape(shape), planner
+            {"dy": dy},
+            (Result(shape, dy.dtype),),
+            lambda dy: resampling.backward(dy.reshape(images), *sides).reshape(shape),
+            planner,
         )

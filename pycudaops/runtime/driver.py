@@ -43,9 +43,9 @@ def _initialise() -> Any:
     try:
         cuda.init()
     except cuda.Error as error:
-        raise UnavailableError(
-            f"the driver offers no GPU ({error}). Check `nvidia-smi` and CUDA_VISIBLE_DEVICES. {FORK_ADVICE}"
-        ) from error
+        # This is how the driver refuses a child of a process in which anyone has used CUDA.
+        advice = FORK_ADVICE if "initialization error" in str(error) else "Check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        raise UnavailableError(f"the driver offers no GPU ({error}). {advice}") from error
     return cuda
 
 

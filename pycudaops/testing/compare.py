@@ -81,13 +81,17 @@ def check_case(case: Case, devices: Sequence[Device]) -> float:
     runs = []
     for device in devices:
         buffers = [device.upload(_fence(*place)) for place in layout]
-        arrays = [device.window(buffer, start, data.shape) for buffer, (data, start, _) in zip(buffers, layout, strict=True)]
+        arrays = [
+            device.window(buffer, start, data.shape) for buffer, (data, start, _) in zip(buffers, layout, strict=True)
+        ]
         case.bind(arrays[: len(inputs)], arrays[len(inputs) :])()
 
         results = list(map(device.download, arrays[len(inputs) :]))
         for buffer, data, (_, start, guard) in zip(buffers, [*inputs, *results], layout, strict=True):
             if device.download(buffer).tobytes() != _fence(data, start, guard).tobytes():
-                raise Mismatch("a guard value beside an output was overwritten" if guard else "an input was overwritten")
+                raise Mismatch(
+                    "a guard value beside an output was overwritten" if guard else "an input was overwritten"
+                )
         runs.append(results)
     worst = max(compare(*pair, case.exact) for results in runs for pair in zip(results, expected, strict=True))
     if len({b"".join(result.tobytes() for result in results) for results in runs}) > 1:

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-from pycudaops.core.errors import CompileError, DeviceError
+from pycudaops.core.errors import DeviceError
 from pycudaops.runtime import gpuarrays, toolkit
 from pycudaops.runtime.context import Context
 from pycudaops.runtime.registry import KernelRegistry
@@ -47,7 +47,7 @@ def check_layer(declaration: Declaration, emulate: bool, track: Tracker) -> Outc
     def attempt(case: Case) -> float | str:
         try:
             return run_case(case, emulate)
-        except (Mismatch, KernelFault, CompileError, DeviceError) as error:
+        except (Mismatch, KernelFault, DeviceError) as error:
             return f"{case}: {error}"
 
     name = declaration.layer.__name__

@@ -1,14 +1,14 @@
 """Sizes past 32 bits: for real on a GPU, and everywhere by making small arrays take the same kernels."""
 
-import numpy as np
 import pytest
 
-from pycudaops import GaussianPool, NearestUpsample
+from pycudaops import Argsort, GaussianPool, NearestUpsample
 from pycudaops.layers import image, nearest_upsample
 from pycudaops.layers.pooling import fast, general
 from pycudaops.runtime.context import Context
-from pycudaops.testing.cases import both_passes, random_array
-from pycudaops.testing.compare import compare
+from pycudaops.testing.cases import both_passes
+from pycudaops.testing.compare import compare, generator_for
+from pycudaops.testing.declarations.argsort import scatter_case, sort_case
 from pycudaops.testing.selftest import run_case
 
 
@@ -28,19 +28,24 @@ def test_wide_indices(monkeypatch, request, gpu_name, layer):
 
 
 def test_more_than_two_to_the_32_elements(gpu):
-    if Context.default().cuda.mem_get_info()[0] < 50e9:
-        pytest.skip("needs 50 GB of device memory")
-    for layer, shape in [
-        (GaussianPool(3, 2, 1), (7, 33, 250, 251)),
-        (GaussianPool(3, 2, 1, layout="NHWC"), (7, 150, 151, 96)),
-        (GaussianPool(17, 4, 8), (7, 33, 250, 251)),
-        (NearestUpsample(), (7, 33, 125, 126)),
-    ]:
-        x = random_array(np.random.default_rng(0), shape, "float16")
-        y = layer.fprop(x)
-        repeats = 2**32 // max(x.size, y.size) + 2
-        for call, given, expected in ((layer.fprop, x, y), (layer.bprop, y, layer.bprop(y))):
-            result = call(gpu.upload(given, repeats))
-            for period in (0, repeats // 2, repeats - 2, repeats - 1):
-                assert compare(gpu.download(gpu.window(result, period * expected.size, expected.shape)), expected) <= 1
-            del result
+    """One test, so that only one of these holds the card's memory at a time."""
+    if Context.default().cuda.mem_get_info()[0] < 66e9:
+        pytest.skip("needs 66 GB of device memory")
+    cases = [
+        *both_passes(GaussianPool(3, 2, 1), (7, 33, 250, 251), "float16"),
+        *both_passes(GaussianPool(3, 2, 1, layout="NHWC"), (7, 96, 150, 151), "float16"),
+        *both_passes(GaussianPool(17, 4, 8), (7, 33, 250, 251), "float16"),
+        *both_passes(NearestUpsample(), (7, 33, 125, 126), "float16"),
+    ]
+    for k, shape in [(None, (30001, 200)), (None, (2001, 3000)), (9, (201, 30000)), (None, (31, 200_000))]:
+        cases += [sort_case(Argsort(k), shape, "float16", "random"), scatter_case(k, shape, "float16")]
+    for case in cases:
+        inputs = case.inputs(generator_for(case))
+        expected = case.results(inputs)
+        repeats = 2**32 // max(array.size for array in (*inputs, *expected)) + 2
+        outs = [gpu.allocate((repeats * len(result), *result.shape[1:]), result.dtype) for result in expected]
+        case.bind([gpu.upload(data, repeats) for data in inputs], outs, without="input_shape")()
+        for period in (0, repeats // 2, repeats - 2, repeats - 1):
+            for i, result in enumerate(expected):
+                assert compare(gpu.download(gpu.window(outs[i], period * result.size, result.shape)), result) <= 1, case
+        del outs

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pycudaops import GaussianPool, NearestUpsample
+from pycudaops import Argsort, GaussianPool, NearestUpsample
 from pycudaops.legacy import GaussianPoolCPU, GaussianPoolGPU
 from pycudaops.testing.compare import compare
 
@@ -51,3 +51,10 @@ def test_padded_unnormalised_pooling(case, side):
 @recorded("upsample")
 def test_upsampling(case, side):
     np.testing.assert_array_equal(side.download(NearestUpsample().fprop(side.upload(case["x"]))), case["y"])
+
+
+@recorded("argsort_backward")
+def test_argsort_gradient(case, side):
+    dy, indices = side.upload(case["dy"]), side.upload(case["indices"])
+    dx = Argsort().bprop(dy, indices=indices, input_shape=(len(case["dy"]), case["params"]["width"]))
+    assert side.download(dx).tobytes() == case["dx"].tobytes()

@@ -37,7 +37,9 @@ def sort_case(layer: Argsort, shape: Shape, dtype: str = "float32", data: str = 
     def inputs(rng: np.random.Generator) -> list[Array]:
         return [DATA[data](rng, shape, dtype)]
 
-    return Case(layer, "fprop", f"{data} {dtype}{list(shape)}", inputs, {"inference": True}, (offset, offset), exact=True)
+    return Case(
+        layer, "fprop", f"{data} {dtype}{list(shape)}", inputs, {"inference": True}, (offset, offset), exact=True
+    )
 
 
 def scatter_case(
@@ -48,7 +50,8 @@ def scatter_case(
     entries = (*shape[:-1], width if k is None else k)
 
     def inputs(rng: np.random.Generator) -> list[Array]:
-        indices = rng.permuted(np.tile(np.arange(width), (rows, 1)), axis=1)[:, :k].reshape(entries).astype(index_type)
+        indices = np.array([rng.choice(width, entries[-1], replace=False) for _ in range(rows)], index_type)
+        indices = indices.reshape(entries)
         if index_type == "int64" and keywords.get("check") is False:
             indices.flat[::7] += rng.choice([-width, width, 2**32, -(2**40)], size=len(indices.flat[::7]))
         return [random_array(rng, entries, dtype), indices]
@@ -71,10 +74,18 @@ def cases() -> Iterator[Case]:
         yield sort_case(Argsort(40), (2, 9000), dtype, offset=3)
     yield sort_case(up, (2, 53249), "float16", offset=1)
     yield sort_case(up, (1, 29100), "float64")
+    yield sort_case(up, (9, 128), "float64")
     yield sort_case(down, (1025,))
 
     # Top-k by sorting, by one selection, by several, and across blocks with no room in the results.
-    for k, shape in [(3, (11, 100)), (1, (3, 512)), (1, (3, 513)), (128, (2, 1023)), (128, (2, 1024)), (64, (2, 32768))]:
+    for k, shape in [
+        (3, (11, 100)),
+        (1, (3, 512)),
+        (1, (3, 513)),
+        (128, (2, 1023)),
+        (128, (2, 1024)),
+        (64, (2, 32768)),
+    ]:
         yield sort_case(Argsort(k, descending=True), shape)
     yield sort_case(Argsort(1024, descending=True), (1, 150_001))
     yield sort_case(Argsort(1025, descending=True), (2, 53300))
@@ -95,6 +106,7 @@ def cases() -> Iterator[Case]:
     for k, shape in ((None, (7, 333)), (100, (2, 20001)), (None, (1, 120_001))):
         yield scatter_case(k, shape, "float16", "int64", offset=3, check=False)
         yield scatter_case(k, shape, "float64", alpha=0.7, beta=-0.3)
+    yield scatter_case(5000, (1, 2048 * 8192 + 1), "float16")
     yield scatter_case(5, (3, 40), "bfloat16", "int64", alpha=2.0)
 
 
@@ -115,7 +127,7 @@ BAD_CALLS = [
     BadCall(TypeError, "must be a pair of arrays", lambda put: Argsort().fprop(put(_DY), out=put(_DY))),
     BadCall(TypeError, r"out\[1\] has type float32", lambda put: Argsort().fprop(put(_DY), out=(put(_DY), put(_DY)))),
     BadCall(ValueError, "bprop needs indices", lambda put: Argsort().bprop(put(_DY))),
-    BadCall(ValueError, "bprop needs input_shape or out", _bprop(_INDICES, k=3)),
+    BadCall(ValueError, "bprop needs the input's shape", _bprop(_INDICES, k=3)),
     BadCall(ValueError, "indices holds 3, but each must be from 0 to 2", _bprop(_INDICES + 1)),
     BadCall(ValueError, "indices holds -1,", _bprop(_INDICES - 1)),
     BadCall(ValueError, "indices holds 4294967296,", _bprop(_INDICES.astype(np.int64) // 2 << 32)),

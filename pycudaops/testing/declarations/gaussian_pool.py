@@ -12,7 +12,7 @@ from pycudaops.layers.gaussian_pool import GaussianPool, gaussian_taps
 from pycudaops.testing.cases import BadCall, Case, Declaration, Peer, Row, both_passes, image_rows
 from pycudaops.testing.peers import compiled, in_nchw
 
-_BENCHMARKS = [
+BENCHMARKS = [
     ((128, 64, 112, 112), 3, 2),
     ((128, 128, 56, 56), 5, 2),
     ((64, 64, 112, 112), 7, 1),
@@ -25,7 +25,7 @@ _pool = partial(GaussianPool, sigma=(1.7, 1.1), mean=(0.4, -0.3))
 
 def cases() -> Iterator[Case]:
     # The benchmark's kernels: the same sides give the same alignments.
-    for (_, _, side, _), window, stride in _BENCHMARKS:
+    for (_, _, side, _), window, stride in BENCHMARKS:
         for dtype in ("float32", "float16"):
             yield from both_passes(_pool(window, stride), (1, 3, 37, side), dtype)
             yield from both_passes(_pool(window, stride, layout="NHWC"), (2, 64, 21, 19), dtype)
@@ -138,7 +138,7 @@ def _peers(layer: GaussianPool, nchw: Shape, method: str) -> dict[str, Peer]:
 
 
 def rows() -> Iterator[Row]:
-    for nchw, window, stride in _BENCHMARKS:
+    for nchw, window, stride in BENCHMARKS:
         for dtype in ("float32", "float16"):
             for layout in ("NCHW", "NHWC", "CHWN"):
                 layer = GaussianPool(window, stride, layout=layout)

@@ -1,1 +1,0 @@
-"""The plans for the kernels behind `Argsort`."""
