@@ -41,7 +41,8 @@ __device__ __forceinline__ void order_pairs(Entry (&entries)[ITEMS], int flip, i
             if ((others[i] < entries[i]) != bool(lane() & top / ITEMS)) entries[i] = others[i];
         } else if (!(i & top)) {
             const bool swap = others[i] < entries[i];
-            entries[i ^ flip % ITEMS] = pick(swap, entries[i], others[i]), entries[i] = pick(swap, others[i], entries[i]);
+            entries[i ^ flip % ITEMS] = pick(swap, entries[i], others[i]);
+            entries[i] = pick(swap, others[i], entries[i]);
         }
     }
 }
@@ -96,8 +97,8 @@ extern "C" __global__ void sort_in_warp(const Raw* __restrict__ in, const int* _
 
 #else
 
-// A block owns a row, and sorts it by radix, a byte at a time from the lowest. An entry is one word: the position, under
-// the 16 bits of its key that are being sorted. The next 16 are looked up by position, through the same shared memory.
+// A block owns a row, and sorts it by radix, a byte at a time from the lowest. An entry is one word: the position,
+// under the 16 bits of its key that are being sorted. The next 16 are looked up by position, in the same shared memory.
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
 sort_in_block(const Raw* __restrict__ in, const int* __restrict__ in_indices, Raw* __restrict__ values,
               int* __restrict__ indices, unsigned width, unsigned k) {

@@ -21,7 +21,8 @@ __device__ __forceinline__ bool is_below(Integer index, unsigned limit) {
 // Builds `length` elements at `dx` from `count` entries. locate(j, index) is an entry's place, or beyond `length`.
 template <class Integer, class Locate>
 __device__ __forceinline__ void build(T* dx, unsigned length, const T* __restrict__ dy,
-                                      const Integer* __restrict__ indices, unsigned count, Blend<T> blend, Locate locate) {
+                                      const Integer* __restrict__ indices, unsigned count, Blend<T> blend,
+                                      Locate locate) {
     const Staging<T> staging(shared_memory, dx, dx + length);
     T* const tile = staging.mirror(dx);
     for (unsigned i = threadIdx.x; i * staging.width < staging.end; i += blockDim.x) shared_memory[i] = uint4{};
@@ -59,7 +60,9 @@ scatter_rows(const T* dy, const Given* indices, T* dx, Sum alpha, Sum beta, size
     const size_t first = size_t(blockIdx.x) * rows_each;
     const unsigned own = min(rows - first, size_t(rows_each));
     build(dx + first * width, own * width, dy + first * k, indices + first * k, own * k, {alpha, beta},
-          [&](unsigned j, Given index) { return is_below(index, width) ? divide(j, by_k) * width + unsigned(index) : ~0u; });
+          [&](unsigned j, Given index) {
+              return is_below(index, width) ? divide(j, by_k) * width + unsigned(index) : ~0u;
+          });
 }
 
 // A block owns one segment of a row, and looks through all of the row's entries, which must be few.
@@ -83,8 +86,8 @@ extern "C" __global__ void empty_bins(unsigned* sizes, size_t count) {
     if (const size_t i = size_t(blockIdx.x) * blockDim.x + threadIdx.x; i < count) sizes[i] = 0;
 }
 
-// A block owns a tile of a row's entries. With GROUPED it groups them by bin in shared memory, so that it claims room in
-// each bin once and writes adjacent entries together. That is pointless once there are as many bins as entries.
+// A block owns a tile of a row's entries. With GROUPED it groups them by bin in shared memory, so that it claims room
+// in each bin once and writes adjacent entries together. That is pointless once there are as many bins as entries.
 extern "C" __global__ void __launch_bounds__(BIN_THREADS)
 fill_bins(const T* __restrict__ dy, const Given* __restrict__ indices, T* __restrict__ binned,
           unsigned short* __restrict__ places, unsigned* __restrict__ sizes, Bins bins) {
@@ -146,7 +149,8 @@ fill_bins(const T* __restrict__ dy, const Given* __restrict__ indices, T* __rest
 
 // A block owns one segment of a row, and its bin.
 extern "C" __global__ void __launch_bounds__(1024)
-scatter_bins(const T* binned, const unsigned short* places, const unsigned* sizes, T* dx, Sum alpha, Sum beta, Bins bins) {
+scatter_bins(const T* binned, const unsigned short* places, const unsigned* sizes, T* dx, Sum alpha, Sum beta,
+             Bins bins) {
     unsigned row = blockIdx.x;
     const unsigned start = peel(row, bins.segments) * SEGMENT;
     const size_t bin = size_t(blockIdx.x) * bins.capacity;

@@ -35,7 +35,8 @@ __device__ __forceinline__ Threshold find_threshold(const Key (&keys)[ITEMS], un
     }
 }
 
-// A row's tiles differ in length by at most 1, and each has at least k items. A null `in_indices` stands for 0, 1, 2, ...
+// A row's tiles differ in length by at most 1, and each has at least k items.
+// A null `in_indices` stands for 0, 1, 2, ...
 extern "C" __global__ void __launch_bounds__(256, 4)
 select_first(const Raw* __restrict__ in, const int* __restrict__ in_indices, Raw* __restrict__ values,
              int* __restrict__ indices, unsigned width, unsigned k, Divisor tiles) {
@@ -46,7 +47,8 @@ select_first(const Raw* __restrict__ in, const int* __restrict__ in_indices, Raw
     unsigned short* const chosen = reinterpret_cast<unsigned short*>(votes + blockDim.x);
 
     unsigned row = blockIdx.x;
-    const unsigned tile = peel(row, tiles), shorter = divide(width, tiles), longer_tiles = width - shorter * tiles.value;
+    const unsigned tile = peel(row, tiles), shorter = divide(width, tiles);
+    const unsigned longer_tiles = width - shorter * tiles.value;
     const unsigned first = tile * shorter + min(tile, longer_tiles), count = shorter + (tile < longer_tiles);
     const size_t start = size_t(row) * width + first;
     in += start;

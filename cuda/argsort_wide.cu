@@ -60,7 +60,8 @@ extern "C" __global__ void sum_counts(unsigned* __restrict__ counts, unsigned* _
     for (unsigned first = 0; first < tiles; first += 32 * kBatch) {
         unsigned batch[kBatch];
 #pragma unroll
-        for (int i = 0; i < kBatch; i++) batch[i] = first + 32 * i + lane() < tiles ? counts[first + 32 * i + lane()] : 0;
+        for (int i = 0; i < kBatch; i++)
+            batch[i] = first + 32 * i + lane() < tiles ? counts[first + 32 * i + lane()] : 0;
 #pragma unroll
         for (int i = 0; i < kBatch; i++) {
             if (first + 32 * i >= tiles) break;
@@ -86,9 +87,10 @@ move_by_digit(const Raw* __restrict__ in, const int* __restrict__ in_indices, Ra
 
     const Tile tile(in, in_indices, pass);
     if (threadIdx.x < kDigits) shifts[threadIdx.x] = counts[tile.counter(threadIdx.x, pass)];
-    rank_by_digit<ITEMS>(tables, pass.shift,
-                         [&](int i, unsigned shift) { return tile.real(i) ? digit_of(tile.values[i], shift) : kDigits - 1; },
-                         [&](int i, unsigned place) { values[place] = tile.values[i], indices[place] = tile.indices[i]; });
+    rank_by_digit<ITEMS>(
+        tables, pass.shift,
+        [&](int i, unsigned shift) { return tile.real(i) ? digit_of(tile.values[i], shift) : kDigits - 1; },
+        [&](int i, unsigned place) { values[place] = tile.values[i], indices[place] = tile.indices[i]; });
     if (threadIdx.x < 32) {
         const PerDigit in_row = PerDigit::read(totals + size_t(tile.row) * kDigits).starts();
         const PerDigit in_tile = PerDigit::read(tables).starts();

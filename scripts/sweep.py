@@ -2,7 +2,8 @@
 
 usage: sweep.py
 
-A cell is fprop and then bprop: shares of the floor in percent, but for a sort the picoseconds an element. Results are checked before they are timed.
+A cell is fprop and then bprop: shares of the floor in percent, but for a sort the picoseconds an element.
+Results are checked before they are timed.
 """
 
 from collections.abc import Iterator

@@ -47,8 +47,8 @@ private:
     // From sm_80 a copy needs no registers and does not wait, so all of a thread's are in flight at once.
     static __device__ __forceinline__ void copy_to_shared(T* to, const T* from) {
 #if __CUDA_ARCH__ >= 800
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(unsigned(__cvta_generic_to_shared(to))), "l"(from)
-                     : "memory");
+        const unsigned address = __cvta_generic_to_shared(to);
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
 #else
         store_shared<width>(to, load_input<width>(from));
 #endif

@@ -74,7 +74,8 @@ static void run_warp(unsigned first, bool reverse) {
         unsigned waiting = votes = 0;
         for (unsigned i = 0; i < lanes; i++) {
             Fiber& fiber = fibers[first + i];
-            if (fiber.state == at_warp) waiting++, words[i] = fiber.word, votes |= (fiber.word & 1) << i, fiber.state = ready;
+            if (fiber.state != at_warp) continue;
+            waiting++, words[i] = fiber.word, votes |= (fiber.word & 1) << i, fiber.state = ready;
         }
         if (!waiting) return;
         if (waiting < 32 && !fault) fault = "some lanes of a warp skipped a vote or a shuffle";
@@ -176,7 +177,8 @@ inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
     unsigned result = 0;
-    for (int i = 0; i < 4; i++) result |= (((unsigned long long)high << 32 | low) >> 8 * (picks >> 4 * i & 7) & 255) << 8 * i;
+    for (int i = 0; i < 4; i++)
+        result |= (((unsigned long long)high << 32 | low) >> 8 * (picks >> 4 * i & 7) & 255) << 8 * i;
     return result;
 }
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }

@@ -4,8 +4,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pycudaops import GaussianPool
+from pycudaops.layers import image
+from pycudaops.layers.base import Operands
 from pycudaops.layers.gaussian_pool import gaussian_taps
 from pycudaops.testing.cases import both_passes, in_layout
+from pycudaops.testing.declarations.gaussian_pool import BENCHMARKS
+from pycudaops.testing.emulator import LIMITS
 from pycudaops.testing.selftest import run_case
 
 
@@ -76,6 +80,17 @@ def test_kernels_on_random_shapes(gpu_name, dtype, drawn):
 def test_normalised_weights_stay_finite(sigma, mean, expected):
     assert gaussian_taps(4, sigma, mean, "l1") == pytest.approx(expected)
     assert gaussian_taps(4, sigma, mean, "l2") == pytest.approx(np.sqrt(expected))
+
+
+def test_benchmark_rows_are_one_launch_with_no_scratch():
+    for shape, window, stride in BENCHMARKS:
+        for layout in ("NCHW", "NHWC", "CHWN"):
+            layer, big = GaussianPool(window, stride, layout=layout), in_layout(layout, shape)
+            small = layer._output_shape("x", big)
+            for backward, shapes in ((False, (big, small)), (True, (small, big))):
+                operands = Operands(shapes, (16, 16), np.dtype(np.float16), False, LIMITS)
+                plan = image._plan(layer._resampling, layout, backward, operands)
+                assert (len(plan.launches), plan.scratch) == (1, ()), plan
 
 
 def test_nan_reaches_only_the_windows_that_hold_it(side):

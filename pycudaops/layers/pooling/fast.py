@@ -29,9 +29,9 @@ class Tiling(NamedTuple):
     bands: int = 0  # in a tile
     strip_runs: int = 0  # across a tile
     flat_width: int = 0  # elements that a thread of a tile filters down
-    staged_out: bool = False  # whether a tile's output leaves through shared memory
     slice: int = 0  # the channels in a tile, if not all
     staged_in: bool = False  # whether a tile's input arrives through shared memory
+    staged_out: bool = False  # whether its output leaves that way
 
 
 def supports(problem: Problem) -> bool:
@@ -98,13 +98,11 @@ def tile_shape(problem: Problem, tiling: Tiling) -> TileShape:
         rows, margin = out_rows, round_up(behind * inner, unit)
         used = margin + (inputs_per_run(across, windows, problem.backward) - behind) * inner
     pitch = round_up(used, unit)
-    # A band's share of the input includes the rows before the next band that no window holds.
-    in_rows = inputs_per_run(problem.down, tiling.run_y, problem.backward) + (
-        0 if problem.backward else problem.down.stride - 1
-    )
-    staged = max(
-        tiling.staged_in * in_rows * problem.source.length, tiling.staged_out * out_rows * problem.result.length
-    )
+    staged = out_rows * problem.result.length if tiling.staged_out else 0
+    if tiling.staged_in:
+        unused = 0 if problem.backward else problem.down.stride - 1  # rows at the foot of an image, in no window
+        in_rows = inputs_per_run(problem.down, tiling.run_y, problem.backward) + unused
+        staged = max(staged, in_rows * problem.source.length)
     staged_bytes = staged and staged * dtype.itemsize + 2 * VECTOR_BYTES
     band_bytes = rows * pitch * sum_type(dtype).itemsize + staged_bytes
     return TileShape(margin, pitch, ceil_div(used, tiling.flat_width), band_bytes)
@@ -125,7 +123,9 @@ def plan(problem: Problem, tiling: Tiling) -> Plan:
     # What divides the offset of every run's first element, on each side.
     small_step = tiling.run_x * inner if groups == 1 else tiling.channels
     big_step = small_step * problem.across.stride if groups == 1 else tiling.channels
-    steps = (small_step, big_step) if problem.backward else (big_step, small_step)
+    steps = [small_step, big_step] if problem.backward else [big_step, small_step]
+    if tiling.bands:
+        steps[across_first(problem)] = tiling.flat_width
     in_width, out_width = (
         vector_width(operands.dtype.itemsize, alignment, images.length, step)
         for alignment, images, step in zip(operands.alignments, (source, result), steps, strict=True)
@@ -154,16 +154,9 @@ def plan(problem: Problem, tiling: Tiling) -> Plan:
 
     if not tiling.bands:
         code, items = Source.of("gaussian_pool.cu", defines), bands * runs * groups
-        return Plan(
-            (Launch(code, "pool_direct", ceil_div(items, tiling.threads), tiling.threads, (*arguments, items)),)
-        )
+        blocks = ceil_div(items, tiling.threads)
+        return Plan((Launch(code, "pool_direct", blocks, tiling.threads, (*arguments, items)),))
 
-    flat, images, alignment = (
-        ("OUT_WIDTH", result, operands.alignments[1])
-        if across_first(problem)
-        else ("IN_WIDTH", source, operands.alignments[0])
-    )
-    defines[flat] = vector_width(operands.dtype.itemsize, alignment, images.length, tiling.flat_width)
     defines |= {"FLAT_WIDTH": tiling.flat_width, "STAGED_IN": tiling.staged_in, "STAGED_OUT": tiling.staged_out}
     defines |= {"ACROSS_FIRST": across_first(problem), "SLICE": tiling.slice}
     defines["SHARED_WIDTH"] = _shared_width(problem, tiling)

@@ -20,7 +20,8 @@ def _awkward(rng: np.random.Generator, shape: Shape, dtype: str) -> Array:
     x[kind == 0] = rng.integers(-3, 4, size=shape)[kind == 0]
     x[kind == 1] = rng.choice(_SPECIALS, size=shape)[kind == 1]
     bits[kind == 2] = rng.integers(np.iinfo(bits.dtype).max, size=shape, dtype=bits.dtype)[kind == 2]
-    return (bits ^ (rng.integers(2, size=shape) * (kind < 2)).astype(bits.dtype)).view(dtype)
+    bits ^= (rng.integers(2, size=shape) * (kind < 2)).astype(bits.dtype)
+    return x
 
 
 DATA: dict[str, Callable[[np.random.Generator, Shape, str], Array]] = {
@@ -103,9 +104,9 @@ def cases() -> Iterator[Case]:
         yield scatter_case(None, shape)
     for k, shape in [(0, (3, 50)), (7, (4, 8192)), (64, (3, 8193)), (4096, (1, 70000)), (4097, (2, 70000))]:
         yield scatter_case(k, shape)
-    for k, shape in ((None, (7, 333)), (100, (2, 20001)), (None, (1, 120_001))):
-        yield scatter_case(k, shape, "float16", "int64", offset=3, check=False)
-        yield scatter_case(k, shape, "float64", alpha=0.7, beta=-0.3)
+    for kept, shape in ((None, (7, 333)), (100, (2, 20001)), (None, (1, 120_001))):
+        yield scatter_case(kept, shape, "float16", "int64", offset=3, check=False)
+        yield scatter_case(kept, shape, "float64", alpha=0.7, beta=-0.3)
     yield scatter_case(5000, (1, 2048 * 8192 + 1), "float16")
     yield scatter_case(5, (3, 40), "bfloat16", "int64", alpha=2.0)
 
