@@ -110,6 +110,7 @@ class Allocation:
     """Device memory that any thread may let go of, with or without a context."""
 
     memory: Any = None
+    _exiting, _kept = sys.is_finalizing, driver.kept  # At exit, `__del__` can run after modules have been emptied.
 
     def __init__(self, context: Context, size: int) -> None:
         self.context, self.size = context, size
@@ -126,9 +127,9 @@ class Allocation:
     def __del__(self) -> None:
         if self.memory is None:
             return
-        if not sys.is_finalizing() and self.context.is_alive():
+        if not self._exiting() and self.context.is_alive():
             with self.context.current():
                 del self.memory
         else:
             # It goes with the process, or went with its context, and then the address may be another's by now.
-            driver.keep_for_good(self.memory)
+            self._kept.append(self.memory)

@@ -65,11 +65,15 @@ def translated_errors() -> Iterator[None]:
         raise DeviceError(str(error)) from error
 
 
+kept: list[Any] = []
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))  # The list outlives the interpreter.
+
+
 def keep_for_good(value: _T) -> _T:
     """Never destroy `value`, not even at exit.
 
     PyCUDA's destructors warn or disturb the context stack when they run in the wrong thread, in a forked child or after
     their context has gone. The driver reclaims the resource with its context.
     """
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    kept.append(value)
     return value

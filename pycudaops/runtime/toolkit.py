@@ -32,7 +32,7 @@ def _find(relative: str) -> Path | None:
     roots = [Path(home)] if (home := os.environ.get("CUDA_HOME")) else []
     if on_path := shutil.which("nvcc"):
         roots += [Path(on_path).absolute().parents[1], Path(on_path).resolve().parents[1]]
-    candidates = (root / relative for root in [*roots, SYSTEM_ROOT, *wheel_roots()])
+    candidates = (root / relative for root in [*roots, *wheel_roots(), SYSTEM_ROOT])
     return next((path for path in candidates if path.is_file()), None)
 
 

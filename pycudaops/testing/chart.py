@@ -35,5 +35,6 @@ def draw(report: Report) -> Figure:
         panel.set(title=f"{layer.layer} on {report.card}", xlim=(0, 110), ylim=(len(layer.rows) - 0.4, -0.6))
         panel.tick_params(labelsize=7)
     panels[-1].set_xlabel("share of the floor (%)")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
+    keys = {name: key for panel in panels for key, name in zip(*panel.get_legend_handles_labels(), strict=True)}
+    figure.legend(keys.values(), keys, loc="outside upper center", ncols=4)
     return figure

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from pycudaops.core.elements import Array, Shape, sum_type
+from pycudaops.core.elements import Array, Shape, is_float, sum_type
 from pycudaops.testing.cases import Case, random_array
 
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
@@ -38,7 +38,7 @@ def compare(actual: Array, expected: Array, exact: bool = False) -> float:
     differs = np.flatnonzero(actual.view(bits) != expected.view(bits))
     wide = sum_type(actual.dtype)
     got, wanted = actual.reshape(-1)[differs].astype(wide), expected.reshape(-1)[differs].astype(wide)
-    if exact:
+    if exact or not is_float(actual.dtype):
         errors = np.full(differs.size, np.inf)
     else:
         with np.errstate(all="ignore"):

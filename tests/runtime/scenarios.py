@@ -165,6 +165,10 @@ def threads_share_a_layer():
     assert not STUB or (counter("modules"), counter("launches"), allocated()) == (1, 8, 0)
 
 
+def result_outlives_our_modules():
+    sys.kept = list(sys.modules.values()), in_thread(pool_once)  # Python empties `sys` last.
+
+
 def uncaught_exception():
     with KernelRegistry():
         globals()["kept_until_exit"] = pool_once()

@@ -53,6 +53,7 @@ def assert_clean(process):
         "context_destroyed_and_made_again",
         "arrays_of_a_context_that_is_not_current",
         "worker_makes_the_first_call",
+        "result_outlives_our_modules",
         "fork",
         "out_of_memory",
         "views",

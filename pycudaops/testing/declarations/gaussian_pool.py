@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pycudaops.core.elements import Shape
+from pycudaops.core.plan import ceil_div
 from pycudaops.layers.gaussian_pool import GaussianPool, gaussian_taps
 from pycudaops.testing.cases import BadCall, Case, Declaration, Peer, Row, both_passes, image_rows
 from pycudaops.testing.peers import compiled, in_nchw
@@ -125,11 +126,21 @@ def _peers(layer: GaussianPool, nchw: Shape, method: str) -> dict[str, Peer]:
         def forward(x: Any) -> Any:
             return sum(w * x[..., r : r + span : stride, s : s + span : stride] for r, s, w in weights)
 
+        # The gradient is a gather, split by the phase of the stride: each cell of stride x stride pixels has its own
+        # weights for each of the nearest windows.
+        near, cells = ceil_div(window, stride), ceil_div(side, stride)
+        by_phase = np.pad(taps, (0, near * stride - window)).reshape(near, stride)
+        table = given.new_tensor(np.einsum("ua,vb->uvab", by_phase, by_phase))[:, :, :, None, :]
+
         def backward(dy: Any) -> Any:
-            spaced = dy.new_zeros(*nchw[:2], side + window - 1, side + window - 1)
-            spaced[..., window - 1 : window - 1 + span : stride, window - 1 : window - 1 + span : stride] = dy
-            last = window - 1
-            return sum(w * spaced[..., last - r : last - r + side, last - s : last - s + side] for r, s, w in weights)
+            padded = torch.nn.functional.pad(dy, (near - 1, cells - dy.shape[-1]) * 2)
+            terms = (
+                table[near - 1 - u, near - 1 - v] * padded[..., u : u + cells, None, v : v + cells, None]
+                for u in range(near)
+                for v in range(near)
+            )
+            dx: Any = sum(terms)
+            return dx.reshape(*nchw[:2], cells * stride, cells * stride)[..., :side, :side]
 
         return compiled(torch, forward if method == "fprop" else backward, given)
 
