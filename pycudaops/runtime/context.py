@@ -110,7 +110,8 @@ class Allocation:
     """Device memory that any thread may let go of, with or without a context."""
 
     memory: Any = None
-    _exiting, _kept = sys.is_finalizing, driver.kept  # At exit, `__del__` can run after modules have been emptied.
+    # At exit, `__del__` can run after modules have been emptied.
+    _exiting, _kept = staticmethod(sys.is_finalizing), driver.kept
 
     def __init__(self, context: Context, size: int) -> None:
         self.context, self.size = context, size

@@ -166,7 +166,8 @@ def threads_share_a_layer():
 
 
 def result_outlives_our_modules():
-    sys.kept = list(sys.modules.values()), in_thread(pool_once)  # Python empties `sys` last.
+    sys.kept = list(sys.modules.values())  # Python then empties modules one by one, and this one after ours.
+    globals()["kept_until_exit"] = in_thread(pool_once)
 
 
 def uncaught_exception():
