@@ -6,7 +6,7 @@ from statistics import median
 import numpy as np
 
 from pycudaops.core.plan import Launch, Plan, Slot, Source
-from pycudaops.runtime import gpuarrays
+from pycudaops.runtime import driver, gpuarrays
 from pycudaops.runtime.context import Context
 from pycudaops.runtime.launcher import Launcher
 
@@ -28,7 +28,7 @@ class Stopwatch:
     def milliseconds(self, work: Callable[[], object], repeats: int = 21) -> float:
         """Return the median time of `work` on the device, after a warm-up."""
         cuda = self._context.cuda
-        with self._context.current():
+        with driver.translated_errors():
             for _ in range(3):
                 work()
             events = [(cuda.Event(), cuda.Event()) for _ in range(repeats)]
@@ -50,5 +50,5 @@ class Stopwatch:
         return 2 * size / self.milliseconds(lambda: cuda.memcpy_dtod_async(target.gpudata, source.gpudata, size))
 
     def synchronize(self) -> None:
-        with self._context.current():
+        with driver.translated_errors():
             self._context.cuda.Context.synchronize()
