@@ -68,4 +68,3 @@ def install_pycuda(report: Callable[[str], None]) -> None:
             LIBRARY_PATH=folder,
             LDFLAGS="-Wl,--no-as-needed",
         )
-    _run(sys.executable, "-c", "import pycuda.driver")

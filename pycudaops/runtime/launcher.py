@@ -40,7 +40,7 @@ class Function:
             function = module.loaded.get_function(name)
             if (room := context.limits.shared_bytes - function.shared_size_bytes) > _DEFAULT_SHARED_BYTES:
                 function.set_attribute(context.cuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, room)
-        # This is the last step of `prepared_async_call`, which takes twice as long in all.
+        # This is the last step of `prepared_async_call`, whose other steps cost 3 us.
         self.launch = function._launch_kernel
 
 
