@@ -36,15 +36,10 @@ def gpu(gpu_name):
         yield gpuarrays
 
 
-@pytest.fixture(scope="session")
-def kernels(gpu_name):
-    """Where kernels run: the GPU if there is one, else the emulator. Use `device` for a current context too."""
-    return gpuarrays if gpu_name else Emulator()
-
-
 @pytest.fixture
-def device(request, gpu_name, kernels):
-    return request.getfixturevalue("gpu") if gpu_name else kernels
+def device(request, gpu_name):
+    """Where kernels run: the GPU if there is one, else the emulator."""
+    return request.getfixturevalue("gpu") if gpu_name else Emulator()
 
 
 class Host:

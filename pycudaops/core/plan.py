@@ -25,7 +25,7 @@ class Limits(NamedTuple):
 
 
 class Source(NamedTuple):
-    """A `.cu` file and its `-D` options: the unit of compilation."""
+    """A `.cu` file and the macros that it is given: the unit of compilation."""
 
     path: Path
     defines: tuple[tuple[str, str], ...] = ()

@@ -77,7 +77,7 @@ class KernelRegistry:
     def kernel(
         self, path: str | os.PathLike[str], name: str, *, defines: Mapping[str, int | str] | None = None
     ) -> "Kernel":
-        """Return the `extern "C"` kernel `name` of the `.cu` file at `path`, compiled with `defines` as `-D` options.
+        """Return the `extern "C"` kernel `name` of the `.cu` file at `path`, compiled with `defines` as macros.
 
         The file is compiled again only if it or one of its headers has changed.
         """

@@ -76,9 +76,11 @@ class _HostKernel:
     def run(self, launch: Launch, values: Sequence[int | float], limits: Limits, reverse: bool) -> None:
         arguments = [values[a.index] if isinstance(a, Slot) else a for a in launch.arguments]
         packed = struct.pack("=" + self._signature.format, *self._signature.convert(arguments))
-        sizes = (launch.blocks, launch.threads, launch.shared_bytes + 1, len(packed))
-        if not all(
-            0 < size <= most for size, most in zip(sizes, (2**31 - 1, 1024, limits.shared_bytes + 1, 4096), strict=True)
+        if not (
+            0 < launch.blocks < 2**31
+            and 0 < launch.threads <= 1024
+            and 0 <= launch.shared_bytes <= limits.shared_bytes
+            and 0 < len(packed) <= 4096
         ):
             raise KernelFault(f"beyond a card's launch limits: {launch}")
         if fault := self._library.host_launch(launch.blocks, launch.threads, launch.shared_bytes, packed, reverse):

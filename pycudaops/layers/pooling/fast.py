@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pycudaops.core.elements import FLOAT_TYPES, sum_type
 from pycudaops.core.magic import divisor
-from pycudaops.core.plan import VECTOR_BYTES, Launch, Plan, Source, ceil_div, needs_wide_index, round_up, vector_width
+from pycudaops.core.plan import VECTOR_BYTES, Launch, Plan, Source, ceil_div, needs_wide_index, round_up
 from pycudaops.layers.image import ALPHA, BETA, IN, OUT
 from pycudaops.layers.pooling import weights
 from pycudaops.layers.pooling.definition import AxisFilter
@@ -126,10 +126,7 @@ def plan(problem: Problem, tiling: Tiling) -> Plan:
     steps = [small_step, big_step] if problem.backward else [big_step, small_step]
     if tiling.bands:
         steps[across_first(problem)] = tiling.flat_width
-    in_width, out_width = (
-        vector_width(operands.dtype.itemsize, alignment, images.length, step)
-        for alignment, images, step in zip(operands.alignments, (source, result), steps, strict=True)
-    )
+    in_width, out_width = problem.access_widths(*steps)
 
     defines: dict[str, int | str] = {
         "ELEMENT": FLOAT_TYPES[operands.dtype.name],

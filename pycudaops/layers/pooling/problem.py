@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from pycudaops.core.plan import vector_width
 from pycudaops.layers.base import Operands
 from pycudaops.layers.image import Images
 from pycudaops.layers.pooling.definition import AxisFilter
@@ -24,3 +25,9 @@ class Problem(NamedTuple):
     def small(self) -> Images:
         """The layer's output, or its gradient."""
         return self.source if self.backward else self.result
+
+    def access_widths(self, in_step: int, out_step: int) -> tuple[int, int]:
+        """Return the most elements in one access to rows of the input, and of the output, that divide each step."""
+        itemsize, (in_alignment, out_alignment) = self.operands.dtype.itemsize, self.operands.alignments
+        in_width = vector_width(itemsize, in_alignment, self.source.length, in_step)
+        return in_width, vector_width(itemsize, out_alignment, self.result.length, out_step)

@@ -83,18 +83,10 @@ def _sliced(problem: Problem) -> Tiling | None:
     return _fit(problem, tiling, budget=72 * 1024)
 
 
-def _row_widths(problem: Problem) -> tuple[int, int]:
-    """Return the elements, up to 4, in an access to the flat rows of the input and of the output."""
-    itemsize, (source, result) = problem.operands.dtype.itemsize, problem.operands.alignments
-    return vector_width(itemsize, source, problem.source.length, 4), vector_width(
-        itemsize, result, problem.result.length, 4
-    )
-
-
 def _tiled(problem: Problem) -> Tiling | None:
     """Return a tiling that holds all the channels, or None if no useful one fits in shared memory."""
     # Staging costs a pass through shared memory, which pays only where narrow accesses are much of the work.
-    (in_width, out_width), itemsize = _row_widths(problem), problem.operands.dtype.itemsize
+    (in_width, out_width), itemsize = problem.access_widths(4, 4), problem.operands.dtype.itemsize
     unit_stride, row_bytes = problem.across.stride == 1, problem.result.length * itemsize
     stage_in = itemsize == 2 and in_width < (4 if unit_stride else 2)
     if across_first(problem):
@@ -109,9 +101,8 @@ def _tiled(problem: Problem) -> Tiling | None:
 
 def _whole(problem: Problem, stage_in: bool, stage_out: bool) -> Tiling | None:
     inner, stride, overlap = problem.big.inner, problem.across.stride, _overlap(problem)
-    in_width, out_width = (
-        4 if staged else width for staged, width in zip((stage_in, stage_out), _row_widths(problem), strict=True)
-    )
+    in_width, out_width = problem.access_widths(4, 4)
+    in_width, out_width = 4 if stage_in else in_width, 4 if stage_out else out_width
     flat_width = out_width if across_first(problem) else in_width
     channels = inner if inner <= 4 and min(out_width, flat_width) > 1 else _channel_width(problem)
 
