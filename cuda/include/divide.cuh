@@ -1,4 +1,4 @@
-// Index arithmetic. Kernels count in 32 bits and divide by magic numbers, unless the plan sets WIDE_INDEX.
+// Index arithmetic. Kernels divide by magic numbers, and count in 32 bits unless the plan sets WIDE_INDEX.
 #pragma once
 
 #if WIDE_INDEX
@@ -13,15 +13,19 @@ using Offset = int;
 struct Divisor {
     unsigned long long value;
     unsigned long long multiplier;  // up to 33 bits
-    unsigned long long shift;       // what is left of the shift after the product's low word is dropped
+    unsigned long long wide_multiplier;
+    unsigned shift, wide_shift;  // what is left of each shift after the product's low half is dropped
 };
 
 __device__ __forceinline__ unsigned divide(unsigned n, const Divisor& d) {
     const unsigned low = unsigned(d.multiplier), high = unsigned(d.multiplier >> 32);
-    return unsigned((__umulhi(n, low) + (unsigned long long)n * high) >> unsigned(d.shift));
+    return unsigned((__umulhi(n, low) + (unsigned long long)n * high) >> d.shift);
 }
 
-__device__ __forceinline__ unsigned long long divide(unsigned long long n, const Divisor& d) { return n / d.value; }
+// `n` is below 2^63.
+__device__ __forceinline__ unsigned long long divide(unsigned long long n, const Divisor& d) {
+    return __umul64hi(2 * n, d.wide_multiplier) >> d.wide_shift;
+}
 
 // Splits off the fastest coordinate of a flat index: returns n % d, and leaves n / d in n.
 template <class Count>

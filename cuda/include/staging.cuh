@@ -5,6 +5,32 @@
 #pragma once
 #include "elements.cuh"
 
+// Ends a thread's batch of requests.
+__device__ __forceinline__ void end_batch() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all of this thread's batches but the last `Pending`. Other threads see them after a barrier.
+template <int Pending = 0>
+__device__ __forceinline__ void await_batches() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+#endif
+}
+
+// The elements by which an address misses a vector's alignment.
+template <class T>
+__device__ __forceinline__ int misalignment(const T* address) {
+    return reinterpret_cast<size_t>(address) % 16 / sizeof(T);
+}
+
+template <int N>
+struct Width {
+    static constexpr int value = N;
+};
+
 template <class T>
 struct Staging {
     static constexpr int width = 16 / sizeof(T);
@@ -12,50 +38,46 @@ struct Staging {
     T* global;  // aligned, and at the same place in the range as `shared`
     int begin, end;
 
-    // `memory` has room for the range and one vector more.
+    // Mirrors elements [from, to) after `origin`, which need not itself be in an array. `memory` has room for `to`
+    // elements and two vectors more.
+    __device__ __forceinline__ Staging(void* memory, const T* origin, int from, int to)
+        : shared(static_cast<T*>(memory)), global(const_cast<T*>(origin) - misalignment(origin)),
+          begin(misalignment(origin) + from), end(misalignment(origin) + to) {}
     __device__ __forceinline__ Staging(void* memory, const T* start, const T* stop)
-        : shared(static_cast<T*>(memory)), begin(reinterpret_cast<size_t>(start) % 16 / sizeof(T)) {
-        global = const_cast<T*>(start) - begin, end = stop - global;
-    }
+        : Staging(memory, start, 0, stop - start) {}
 
     __device__ __forceinline__ T* mirror(const T* address) const { return shared + int(address - global); }
 
-    // The whole block calls these.
-    __device__ __forceinline__ void fill() const {
-        for (int i = first() + threadIdx.x * width; i < last(); i += blockDim.x * width)
-            copy_to_shared(shared + i, global + i);
-        if (const int i = ragged(); i >= 0) shared[i] = global[i];
-        await_copies();
+    // The whole block calls the rest. A request may also bring the elements that share the first one's vector.
+    __device__ __forceinline__ void request() const {
+        if (begin >= end) return;
+#pragma unroll 1
+        for (int i = (begin & -width) + threadIdx.x * width; i < end; i += blockDim.x * width)
+            copy_to_shared(shared + i, global + i, min(end - i, width));
+    }
+    __device__ __forceinline__ void fill() const { request(), end_batch(), await_batches(); }
+
+    // Covers the range with calls of access(i, Width<N>), each for N aligned elements from global + i.
+    template <class Access>
+    __device__ __forceinline__ void cover(Access access) const {
+        const int first = (begin + width - 1) & -width, last = max(end & -width, first);  // of the whole vectors
+        for (int i = first + threadIdx.x * width; i < last; i += blockDim.x * width) access(i, Width<width>());
+        const int t = threadIdx.x, i = t < width ? begin + t : last + t - width;
+        if (t < 2 * width && i < (t < width ? min(first, end) : end)) access(i, Width<1>());
     }
     __device__ __forceinline__ void flush() const {
-        for (int i = first() + threadIdx.x * width; i < last(); i += blockDim.x * width)
-            store<width>(global + i, load<width>(shared + i));
-        if (const int i = ragged(); i >= 0) global[i] = shared[i];
+        cover([&](int i, auto n) { store<decltype(n)::value>(global + i, load<decltype(n)::value>(shared + i)); });
     }
 
 private:
-    // The whole vectors lie between these.
-    __device__ __forceinline__ int first() const { return begin ? width : 0; }
-    __device__ __forceinline__ int last() const { return max(end / width * width, first()); }
-
-    // This thread's element outside the whole vectors, or -1.
-    __device__ __forceinline__ int ragged() const {
-        const int t = threadIdx.x, i = t < width ? t : last() + t - width;
-        return t < 2 * width && i >= begin && i < (t < width ? min(first(), end) : end) ? i : -1;
-    }
-
     // From sm_80 a copy needs no registers and does not wait, so all of a thread's are in flight at once.
-    static __device__ __forceinline__ void copy_to_shared(T* to, const T* from) {
+    static __device__ __forceinline__ void copy_to_shared(T* to, const T* from, int count) {
 #if __CUDA_ARCH__ >= 800
-        const unsigned address = __cvta_generic_to_shared(to);
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
+        const unsigned address = __cvta_generic_to_shared(to), bytes = count * sizeof(T);
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes) : "memory");
 #else
-        store_shared<width>(to, load_input<width>(from));
-#endif
-    }
-    static __device__ __forceinline__ void await_copies() {
-#if __CUDA_ARCH__ >= 800
-        asm volatile("cp.async.wait_all;" ::: "memory");
+        if (count == width) return store_shared<width>(to, load<width>(from));
+        for (int i = 0; i < count; i++) to[i] = from[i];
 #endif
     }
 };

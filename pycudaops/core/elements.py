@@ -13,6 +13,8 @@ Shape: TypeAlias = tuple[int, ...]
 FLOAT_TYPES = {"float16": "__half", "bfloat16": "__nv_bfloat16", "float32": "float", "float64": "double"}
 """NumPy's name for each floating type, and CUDA's. NumPy knows bfloat16 through ml_dtypes."""
 
+INDEX_TYPES = {"int32": "int", "int64": "long long"}
+
 UNSIGNED_TYPES = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "unsigned long long"}
 """For kernels that only move elements: CUDA's unsigned type of each size."""
 

@@ -29,7 +29,9 @@ def magic32(nmax: SupportsIndex, d: SupportsIndex) -> tuple[int, int]:
 
 
 def divisor(d: int) -> bytes:
-    """Return `d` as the `Divisor` of cuda/include/divide.cuh, which is exact for every 32-bit dividend."""
+    """Return `d` as the `Divisor` of cuda/include/divide.cuh, which is exact for every dividend below 2^63."""
     multiplier, shift = magic32(2**32 - 1, d)
     spare = max(32 - shift, 0)  # The device drops the product's low word, so it shifts by 32 or more.
-    return struct.pack("=QQQ", d, multiplier << spare, shift + spare - 32)
+    wide_shift = (d - 1).bit_length()
+    wide_multiplier = -(-(1 << 63 + wide_shift) // d)
+    return struct.pack("=QQQII", d, multiplier << spare, wide_multiplier, shift + spare - 32, wide_shift)

@@ -13,6 +13,9 @@ VECTOR_BYTES = 16
 
 PLAN_CACHE_SIZE = 1024
 
+NULL = 0
+"""The argument for an array that a launch goes without."""
+
 _PACKAGE = Path(__file__).resolve().parents[1]
 KERNEL_FOLDER = _PACKAGE / "_cuda" if (_PACKAGE / "_cuda").is_dir() else _PACKAGE.parent / "cuda"
 

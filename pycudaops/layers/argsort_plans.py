@@ -6,19 +6,17 @@ from math import prod
 
 import numpy as np
 
-from pycudaops.core.elements import FLOAT_TYPES, UNSIGNED_TYPES, DType
+from pycudaops.core.elements import FLOAT_TYPES, INDEX_TYPES, UNSIGNED_TYPES, DType
 from pycudaops.core.magic import divisor
-from pycudaops.core.plan import VECTOR_BYTES, Launch, Limits, Plan, Slot, Source, ceil_div, round_up
+from pycudaops.core.plan import NULL, VECTOR_BYTES, Launch, Limits, Plan, Slot, Source, ceil_div, round_up
 from pycudaops.layers.base import Operands
 
-_INDEX_TYPES = {"int32": "int", "int64": "long long"}
 _TABLE_BYTES = 256 * 4  # a number for each digit
 _MOST_GROUPED_BINS = 2048
 
 _BLOCK_SHAPES = [(items, 1024) for items in range(8, 33, 4)] + [(items, 512) for items in (72, 80, 90, 100, 104)]
 """For a sort in one block: items for each thread, and the most threads whose registers can hold them."""
 
-_NULL = 0
 _Rows = tuple[Slot | int, Slot | int]
 """Values and their indices. Null indices stand for 0, 1, 2, ..."""
 
@@ -27,7 +25,7 @@ def plan_sort(descending: bool, operands: Operands) -> Plan:
     """Shorten the rows by selection while k is small, then sort each in a warp, in a block or across blocks."""
     (*leading, width), (*_, k), _ = operands.shapes
     sorter = _Sorter(prod(leading), k, operands.dtype, descending, operands.limits)
-    rows: _Rows = (Slot(0), _NULL)
+    rows: _Rows = (Slot(0), NULL)
     while width > 512 and k <= min(1024, width // 8):
         rows, width = sorter.select(rows, width)
     results = (Slot(1), Slot(2))
@@ -59,7 +57,7 @@ class _Sorter:
         return Slot(4 + len(self.scratch))
 
     def _reserve_rows(self, width: int, values: bool = True) -> _Rows:
-        return self._reserve(width, self.dtype.itemsize) if values else _NULL, self._reserve(width, 4)
+        return self._reserve(width, self.dtype.itemsize) if values else NULL, self._reserve(width, 4)
 
     def select(self, rows: _Rows, width: int) -> tuple[_Rows, int]:
         """Keep the first k of each tile, and return those as shorter rows."""
@@ -108,7 +106,7 @@ class _Sorter:
         # only the indices keeps the scratch as small.
         values, indices = rows
         needs_second = self.k < width and passes > 2
-        gather = needs_second and indices == _NULL
+        gather = needs_second and indices == NULL
         first = self._reserve_rows(width, values=not gather)
         places = first, self._reserve_rows(width, values=not gather) if needs_second else results
         code = self._source("argsort_wide.cu", ITEMS=items, THREADS=threads, GATHER=gather)
@@ -116,7 +114,7 @@ class _Sorter:
         for byte in range(passes):
             step = struct.pack("=II", width, 8 * byte) + divisor(tiles)
             out, kept = (results, self.k) if byte == passes - 1 else (places[byte % 2], width)
-            counting = (values, indices if gather else _NULL, counts, step)
+            counting = (values, indices if gather else NULL, counts, step)
             moving = (values, indices, *out, counts, totals, step, kept)
             self.launches += [
                 Launch(code, "count_digits", self.rows * tiles, threads, counting, _TABLE_BYTES),
@@ -135,7 +133,7 @@ def plan_scatter(index_type: DType, operands: Operands) -> Plan:
     grouped = segments <= _MOST_GROUPED_BINS
     defines: dict[str, int | str] = {
         "ELEMENT": FLOAT_TYPES[operands.dtype.name],
-        "GIVEN_INDEX": _INDEX_TYPES[index_type.name],
+        "GIVEN_INDEX": INDEX_TYPES[index_type.name],
         "BLEND": operands.blend,
         "SEGMENT": segment,
         "BIN_THREADS": bin_threads,
@@ -169,10 +167,3 @@ def plan_scatter(index_type: DType, operands: Operands) -> Plan:
         builder("scatter_bins", count, segment, binned, places, sizes, dx, alpha, beta, bins),
     )
     return Plan(launches, (count * capacity * itemsize, count * capacity * 2, count * 4))
-
-
-def plan_check(width: int, operands: Operands) -> Plan:
-    """Look for an index outside the row. The result has one element for each block."""
-    indices, (blocks,) = operands.shapes
-    code = Source.of("check_indices.cu", {"GIVEN_INDEX": _INDEX_TYPES[operands.dtype.name]})
-    return Plan((Launch(code, "find_stray", blocks, 256, (Slot(0), Slot(1), prod(indices), width)),))

@@ -28,6 +28,11 @@ class Checker:
             raise TypeError(self.complaint(name, value, "a real number"))
         return float(value)
 
+    def magnitude(self, name: str, value: Any) -> float:
+        if not 0 <= self.real(name, value) < np.inf:
+            raise ValueError(self.complaint(name, value, "finite and not negative"))
+        return float(value)
+
     def flag(self, name: str, value: Any) -> bool:
         if not isinstance(value, bool | np.bool_):
             raise TypeError(self.complaint(name, value, "True or False"))

@@ -1,7 +1,7 @@
 """What all layers share: fixed hyperparameters, and `out = alpha * result + beta * out` on the host or a device."""
 
 import inspect
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -38,8 +38,10 @@ class Task(NamedTuple):
 
     inputs: Mapping[str, Form]
     results: tuple[Result, ...]  # of the first input's kind
-    definition: Callable[..., Any]  # from NumPy inputs to a new array, not yet rounded, or a tuple of them
+    definition: Callable[..., Any]  # from NumPy inputs to a result, not yet rounded, or a tuple of them
     planner: Callable[[Operands], Plan]
+    in_place: str | None = None  # the input that the result may replace, element for element
+    out_name: str = "out"  # what the caller knows the result's array as
 
 
 class _Checked(NamedTuple):
@@ -80,6 +82,21 @@ class Layer:
         if not is_float(array.dtype):
             raise TypeError(f"{self._name}: {name} has type {array.dtype}, but must be one of {', '.join(FLOAT_TYPES)}")
 
+    def _require_type(self, name: str, array: Form, *allowed: DType | type) -> None:
+        if array.dtype not in allowed:
+            names = " or ".join(str(np.dtype(dtype)) for dtype in allowed)
+            raise TypeError(f"{self._name}: {name} has type {array.dtype}, but must be {names}")
+
+    def _require_axes(self, name: str, shape: Shape, *axes: str) -> None:
+        if len(shape) != len(axes):
+            raise ValueError(f"{self._name}: {name} has shape {shape}, but must be {len(axes)}-D ({', '.join(axes)})")
+
+    def _require_shape(self, name: str, array: Form, expected: Shape, origin: tuple[str, Shape]) -> None:
+        """`origin` is the name and shape of the array that `expected` follows from."""
+        if array.shape != expected:
+            reason = f"as {origin[0]} is {origin[1]}"
+            raise ValueError(f"{self._name}: {name} has shape {array.shape}, but must be {expected}, {reason}")
+
     def _find_input_shape(self, input_shape: Any, out: Any, dy: Shape) -> tuple[str, Shape]:
         """Return what errors should call the source of the input's shape in a `bprop`, and that shape."""
         if input_shape is not None:
@@ -109,11 +126,13 @@ class Layer:
         outs: tuple[Any, ...],
         alpha: float = 1.0,
         beta: float = 0.0,
+        guard: Callable[[], None] | None = None,
     ) -> tuple[Any, ...]:
         """Return the results for the inputs in `views`: in `outs`, or in new arrays if those are None.
 
         `describe(layer, option, blend, *forms)` checks the inputs, and runs only for forms that are new. Calls on small
-        arrays spend their time here, so all that can be is left to that first call.
+        arrays spend their time here, so all that can be is left to that first call. `guard` runs after those checks
+        and before anything is written, to refuse the inputs for what they hold.
         """
         if type(alpha) is not float or type(beta) is not float:
             alpha, beta = self._check.real("alpha", alpha), self._check.real("beta", beta)
@@ -132,11 +151,15 @@ class Layer:
             key += (found.form,)
             addresses += (found.address,)
         task, runner, queue = self._checked.get(key) or self._check_call(key)
+        if guard:
+            guard()
 
         if runner is None:
             if not given:
                 outs = tuple(np.empty(*result) for result in task.results)
-            arrays = [found.host for found in views] + ([] if given else list(outs))
+                views += tuple(view(out, self._name, "out") for out in outs)
+            self._refuse_overlaps(task, views[:inputs], views[inputs:])
+            arrays = [found.host for found in views]
             self._call_on_host(task, arrays[:inputs], arrays[inputs:], alpha, beta)
             return outs
         if not given:
@@ -145,23 +168,27 @@ class Layer:
             addresses += tuple(library.view(out, self._name, "out").address for out in outs)
         if queue:
             if overlaps:
-                raise self._overlap_error(task)
+                self._refuse_overlaps(task, views[:inputs], views[inputs:])
             queue(addresses, (alpha, beta), views[0].stream)
         return outs
 
-    def _overlap_error(self, task: Task) -> ValueError:
-        others = [*task.inputs, "itself"] if len(task.results) > 1 else task.inputs
-        return ValueError(f"{self._name}: out overlaps {' or '.join(others)}, but must be separate memory")
+    def _refuse_overlaps(self, task: Task, inputs: Sequence[View], outs: Sequence[View]) -> None:
+        others = dict(zip(task.inputs, inputs, strict=True))
+        for out in outs:
+            for name, other in others.items():
+                if out.overlaps(other) and not (name == task.in_place and out.coincides(other)):
+                    rule = f"{name} itself or separate memory" if name == task.in_place else "separate memory"
+                    raise ValueError(f"{self._name}: {task.out_name} overlaps {name}, but must be {rule}")
+            others["itself"] = out
 
     def _check_call(self, key: tuple[Any, ...]) -> _Checked:
         describe, option, blend, inputs, *forms = key
         task: Task = describe(self, option, blend, *forms[:inputs])
         first = forms[0]
         outs = forms[inputs:] or [Form(*result, first.library) for result in task.results]
-        names = ["out"] if len(outs) == 1 else [f"out[{i}]" for i in range(len(outs))]
+        names = [task.out_name] if len(outs) == 1 else [f"out[{i}]" for i in range(len(outs))]
         for name, out, result in zip(names, outs, task.results, strict=True):
-            if out.dtype != result.dtype:
-                raise TypeError(f"{self._name}: {name} has type {out.dtype}, but must be {result.dtype}")
+            self._require_type(name, out, result.dtype)
             if out.shape != result.shape:
                 raise ValueError(f"{self._name}: {name} has shape {out.shape}, but must be {result.shape}")
         sides = {form.library is None: name for name, form in (*zip(names, outs, strict=True), *task.inputs.items())}
@@ -177,7 +204,8 @@ class Layer:
             runner = owner or first.library.default_runner()
             shapes, alignments = zip(*((form.shape, form.alignment) for form in arrays), strict=True)
             operands = Operands(shapes, alignments, first.dtype, blend, runner.limits)
-            checked = _Checked(task, runner, runner.bind(task.planner(operands)) if prod(outs[0].shape) else None)
+            work = any(prod(out.shape) for out in outs)
+            checked = _Checked(task, runner, runner.bind(task.planner(operands)) if work else None)
             if owner is None:
                 return checked  # The default can differ next time.
         if len(self._checked) >= _CHECKED_CALLS:
@@ -186,12 +214,9 @@ class Layer:
         return checked
 
     def _call_on_host(self, task: Task, inputs: list[Array], outs: list[Array], alpha: float, beta: float) -> None:
-        for i, out in enumerate(outs):
-            if not out.flags.writeable:
-                raise ValueError(f"{self._name}: out is read-only, but must be writable")
-            if any(np.shares_memory(array, out) for array in inputs + outs[:i]):
-                raise self._overlap_error(task)
-        if not outs[0].size:
+        if not all(out.flags.writeable for out in outs):
+            raise ValueError(f"{self._name}: {task.out_name} is read-only, but must be writable")
+        if not any(out.size for out in outs):
             return
         with np.errstate(all="ignore"):  # Infinities and NaN are data, as they are on the device.
             results = task.definition(*inputs)

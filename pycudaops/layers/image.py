@@ -117,8 +117,7 @@ class ImageLayer(Layer, ABC):
     def _backward(self, origin: tuple[str, Shape], blend: bool, dy: Form) -> Task:
         self._require_float("dy", dy)
         name, shape = origin
-        if dy.shape != (expected := self._output_shape(name, shape)):
-            raise ValueError(f"{self._name}: dy has shape {dy.shape}, but must be {expected}, as {name} is {shape}")
+        self._require_shape("dy", dy, self._output_shape(name, shape), origin)
         resampling, images, sides = (self._resampling, Images.of(dy.shape, self.layout), self._sides(name, shape))
         planner = partial(_plan, resampling, self.layout, True)
         return Task(

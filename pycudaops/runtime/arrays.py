@@ -41,6 +41,18 @@ class View(NamedTuple):
     end: int = 0
     stream: Any = None
 
+    def overlaps(self, other: "View") -> bool:
+        """Whether two arrays, both on the host or both on a device, share any memory."""
+        if self.form.library is None:
+            return np.shares_memory(self.host, other.host)
+        return max(self.address, other.address) < min(self.end, other.end)
+
+    def coincides(self, other: "View") -> bool:
+        """Whether two arrays of one shape and type have each element in the same place."""
+        if self.form.library is None:
+            return bool(self.host.__array_interface__ == other.host.__array_interface__)
+        return self.address == other.address
+
 
 class DeviceLibrary(ABC):
     """One kind of device array. Defining a subclass is what makes layers accept that kind."""

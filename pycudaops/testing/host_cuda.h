@@ -10,6 +10,7 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <string>
 #include <type_traits>
@@ -22,8 +23,11 @@
 #undef __grid_constant__
 #define __grid_constant__
 
+using std::fmax;
+using std::fmin;
 using std::max;
 using std::min;
+using std::pow;
 static uint3 threadIdx, blockIdx;
 static dim3 blockDim, gridDim;
 thread_local uint4 shared_memory[(HOST_SHARED_BYTES + 4096) / sizeof(uint4)];
@@ -182,6 +186,12 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
     return result;
 }
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
+    return (unsigned __int128)a * b >> 64;
+}
+inline float __fdividef(float a, float b) { return a / b; }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline double __dmul_rn(double a, double b) { return a * b; }
 template <class T>
 T __ldg(const T* from) {
     return *from;

@@ -48,14 +48,17 @@ def test_magic32_refuses_values_out_of_range(nmax, d):
         magic32(nmax, d)
 
 
-@pytest.mark.parametrize("d", [1, 2, 3, 7, 641, 65537, 2**31 - 1, 2**31 + 1, TOP])
-def test_device_code_divides(device, request, d):
+@pytest.mark.parametrize("d", [1, 2, 3, 7, 641, 65537, 2**31 - 1, 2**31 + 1, TOP, 2**40 + 1, 2**63 - 1])
+@pytest.mark.parametrize(("dtype", "top"), [(np.uint32, TOP), (np.uint64, 2**63 - 1)])
+def test_device_code_divides(device, request, dtype, top, d):
     if d == 7:
-        assert struct.unpack("=QQQ", divisor(d))[1] >= 2**32, "this case is here for its 33-bit multiplier"
-    dividends = np.array([*hardest_dividends(TOP, d), *np.random.default_rng(d).integers(2**32, size=200)], np.uint32)
+        assert struct.unpack_from("=QQ", divisor(d))[1] >= 2**32, "this case is here for its 33-bit multiplier"
+    dividends = np.array(
+        [*hardest_dividends(top, d), *np.random.default_rng(d).integers(top, size=200).tolist()], dtype
+    )
     array = device.upload(dividends)
     found = view(array, "test", "array")
-    source = Source.of(request.path.with_name("divide.cu"), {})
+    source = Source.of(request.path.with_name("divide.cu"), {"WIDE_INDEX": top > TOP})
     plan = Plan((Launch(source, "divide_all", 1, len(dividends), (Slot(0), divisor(d))),))
     found.form.runner.bind(plan)((found.address,), (), None)
-    np.testing.assert_array_equal(device.download(array), dividends // np.uint32(d))
+    assert device.download(array).tolist() == [n // d for n in dividends.tolist()]

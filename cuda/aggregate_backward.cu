@@ -1,0 +1,70 @@
+// The gradient of Aggregate with pooling, for maps whose rows fit in a block.
+//
+// A block owns one band of one lower map (include/bands.cuh), and builds its gradient in shared memory. A parent's
+// divisor depends on which of its children have values, and reading the other three to find out would cost most of the
+// time. So this takes it that only windows outside the map lack one. If it meets a window of -inf it sets `masked`,
+// and aggregate_general.cu does the work again. Blending cannot be done twice, so it has a launch that only looks.
+#include "include/averaging.cuh"
+#include "include/bands.cuh"
+
+extern "C" __global__ void __launch_bounds__(MAX_THREADS, RESIDENT_BLOCKS)
+aggregate_backward_bands(const T* __restrict__ dupper, const T* __restrict__ lower, const float* __restrict__ weights,
+                         T* __restrict__ out, Sum alpha, Sum beta, Sum norm, int* masked, int looking,
+                         const __grid_constant__ Level level, const __grid_constant__ Bands bands) {
+    if (BLEND && !looking && *masked) return;
+    extern __shared__ uint4 shared_memory[];
+    const Volume& volume = level.lower;
+    unsigned block = blockIdx.x;
+    const int band = peel(block, bands.count);
+    const Cell patch{int(block) / volume.patch_columns, int(block) % volume.patch_columns, 0, 0};
+
+    // The sums take the place of the scores, once those are searched.
+    Sum* const factors = reinterpret_cast<Sum*>(shared_memory);  // by parent and mask
+    Sum* const sums = factors + 64;
+    const Staging<T> searched = bands.searched(sums, lower + volume.map(patch), volume, band);
+    const Staging<T> owned = bands.owned(sums, out + volume.map(patch), volume, band);
+    searched.request();
+    end_batch();
+
+    Winners<Nan::wins, T> winners(bands, patch, band);
+    Sum parents[4][CELLS + 1];
+#pragma unroll
+    for (int c = 0; c < 4; c++) load_parents(dupper, level.upper, level.parent(winners.cell, c), parents[c]);
+    const Averaging averaging{level, weights, norm};
+    for (int n = threadIdx.x; n < 64; n += blockDim.x) factors[n] = averaging.factor(level.parent(patch, n / 16), n % 16);
+    await_batches();
+    __syncthreads();
+
+    Sum gradients[CELLS + 1] = {};
+#pragma unroll
+    for (int c = 0; c < 4; c++) {
+        const Cell parent = level.parent(winners.cell, c);
+#pragma unroll
+        for (int k = 0; k <= CELLS; k++) {
+            const unsigned mask = row_mask(level, parent.y + k) & column_mask(level, parent.x);
+            gradients[k] += scaled(parents[c][k], factors[16 * c + mask]);
+        }
+    }
+    const T* const scores = searched.shared + searched.begin - (band ? 0 : volume.columns);
+    winners.search(scores, volume.columns, volume.rows, volume.columns, valued(volume.rows));
+    if (winners.empty) *masked = 1;
+    if (BLEND && looking) return;
+    __syncthreads();
+
+    constexpr int kPiece = 16 / sizeof(Sum);
+    for (int i = (owned.begin & -kPiece) + threadIdx.x * kPiece; i < owned.end; i += blockDim.x * kPiece)
+        store_shared<kPiece>(sums + i, {});
+    __syncthreads();
+    const Sum weight = averaging.weight(patch);
+    Sum* const top = sums + owned.begin - volume.columns;
+    winners.scatter([&](int offset, int k) { top[offset] += weight * gradients[k]; });
+    owned.cover([&](int i, auto width) {
+        constexpr int n = decltype(width)::value, piece = n < kPiece ? n : kPiece;
+        Sum values[n];
+#pragma unroll
+        for (int done = 0; done < n; done += piece) widen<Sum, piece>(load<piece>(sums + i + done), values + done);
+        Blend<T>{alpha, beta}.write<n>(owned.global + i, values);
+    });
+}
+
+extern "C" __global__ void set_flag(int* flag, int value) { *flag = value; }

@@ -1,0 +1,80 @@
+// Aggregate and its gradient, for any shape. A thread owns elements of the result, and gathers all that they need.
+#include "include/averaging.cuh"
+
+// The axes of the result, from the last.
+struct Axes {
+    Index count;
+    Divisor columns, rows, patch_columns;
+
+    template <class Visit>
+    __device__ __forceinline__ void for_each(Visit visit) const {
+        for (Index n = thread_index(); n < count; n += Index(gridDim.x) * blockDim.x) {
+            Index rest = n;
+            const Offset x = peel(rest, columns), y = peel(rest, rows), j = peel(rest, patch_columns);
+            visit(n, Cell{Offset(rest), j, y, x});
+        }
+    }
+};
+
+__device__ __forceinline__ bool has_value(const T* lower, const Volume& volume, const Cell& child) {
+    if (!POOL) return volume.has(child);
+    const Cell centre{child.i, child.j, 2 * child.y, 2 * child.x};
+    if (volume.has(centre) && Sum(lower[volume.offset(centre)]) != kLowest) return true;  // which saves a search
+    return volume.has_patch(child) && find_winner<Nan::wins>(lower, volume, child).exists();
+}
+
+extern "C" __global__ void sum_weights(const float* __restrict__ weights, float* __restrict__ totals,
+                                       const __grid_constant__ Level level, const Axes axes) {
+    axes.for_each([&](Index n, const Cell& patch) { totals[n] = Averaging{level, weights}.weight_of_children(patch); });
+}
+
+extern "C" __global__ void aggregate_gather(const T* __restrict__ lower, const float* __restrict__ weights,
+                                            T* __restrict__ upper, Sum norm, const __grid_constant__ Level level,
+                                            const Axes axes) {
+    const Averaging averaging{level, weights, norm};
+    axes.for_each([&](Index n, const Cell& cell) {
+        Sum sum = 0;
+        unsigned mask = 0;
+        for (int c = 0; c < 4; c++) {
+            const Cell child = level.child(cell, c);
+            if (!has_value(lower, level.lower, child)) continue;
+            mask |= 1 << c;
+            sum += averaging.weight(child) *
+                   (POOL ? find_winner<Nan::wins>(lower, level.lower, child).value : Sum(lower[level.lower.offset(child)]));
+        }
+        upper[n] = T(scaled(sum, averaging.factor(cell, mask)));
+    });
+}
+
+// If `wanted` is not null, this runs only where it is set. Without POOL, `lower` is not read.
+extern "C" __global__ void aggregate_backward_gather(const T* __restrict__ dupper, const T* __restrict__ lower,
+                                                     const float* __restrict__ weights, T* __restrict__ out, Sum alpha,
+                                                     Sum beta, Sum norm, const int* wanted,
+                                                     const __grid_constant__ Level level, const Axes axes) {
+    if (wanted && !*wanted) return;
+    const Averaging averaging{level, weights, norm};
+    const auto gradient_of = [&](const Cell& cell) {
+        Sum sum = 0;
+#pragma unroll 1
+        for (int c = 0; c < 4; c++) {
+            const Cell parent = level.parent(cell, c);
+            if (!level.upper.has(parent)) continue;
+            unsigned mask = 0;
+#pragma unroll 1
+            for (int other = 0; other < 4; other++)
+                mask |= has_value(lower, level.lower, level.child(parent, other)) << other;
+            sum += scaled(dupper[level.upper.offset(parent)], averaging.factor(parent, mask));
+        }
+        return averaging.weight(cell) * sum;
+    };
+    axes.for_each([&](Index n, const Cell& position) {
+        Sum sum = POOL ? 0 : gradient_of(position);
+        for (Offset y = position.y / 2; POOL && y <= (position.y + 1) / 2; y++)
+            for (Offset x = position.x / 2; x <= (position.x + 1) / 2; x++) {
+                const Cell cell{position.i, position.j, y, x};
+                const auto winner = find_winner<Nan::wins>(lower, level.lower, cell);
+                if (winner.y == position.y && winner.x == position.x) sum += gradient_of(cell);
+            }
+        Blend<T>{alpha, beta}.write<1>(out + n, &sum);
+    });
+}

@@ -1,0 +1,43 @@
+// How Aggregate weighs the children of a cell. POOL says whether a child's value is the maximum of a window.
+#pragma once
+#include "pyramid.cuh"
+
+using T = ELEMENT;
+using Sum = SumOf<T>;
+
+struct Averaging {
+    const Level& level;
+    const float* weights;  // null for ones
+    Sum norm;
+
+    __device__ __forceinline__ Sum weight(const Cell& lower) const {
+        return !level.lower.has_patch(lower) ? 0 : weights ? weights[level.lower.patch(lower)] : 1;
+    }
+    __device__ __forceinline__ Sum weight_of_children(const Cell& upper, unsigned mask = 15) const {
+        Sum total = 0;
+#pragma unroll
+        for (int c = 0; c < 4; c++)
+            if (mask >> c & 1) total += weight(level.child(upper, c));
+        return total;
+    }
+    // One over the divisor of a cell whose children in `mask` have values, or 0 if that divisor is 0.
+    __device__ __forceinline__ Sum factor(const Cell& upper, unsigned mask) const {
+        const Sum total = weight_of_children(upper), present = weight_of_children(upper, mask);
+        const Sum divisor = present < total ? total * pow(present / total, norm) : total;
+        return divisor != 0 ? 1 / divisor : 0;
+    }
+};
+
+// A cell whose divisor is 0 is a constant 0, whatever it sums and whatever gradient reaches it.
+__device__ __forceinline__ Sum scaled(Sum value, Sum factor) { return factor != 0 ? value * factor : 0; }
+
+// How many positions along an axis of a lower map can have a value.
+__device__ __forceinline__ Offset valued(Offset side) { return POOL && side ? side / 2 + 1 : side; }
+
+// The children of upper row y, and of upper column x, that are inside the lower map.
+__device__ __forceinline__ unsigned row_mask(const Level& level, Offset y) {
+    return (y + 1 < valued(level.lower.rows) ? 3 : 0) | (y > 0 ? 12 : 0);
+}
+__device__ __forceinline__ unsigned column_mask(const Level& level, Offset x) {
+    return (x + 1 < valued(level.lower.columns) ? 5 : 0) | (x > 0 ? 10 : 0);
+}

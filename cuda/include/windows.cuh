@@ -1,0 +1,20 @@
+// Square windows that step over (channels, rows, columns) arrays, and span every channel. Each has one cell of a result.
+#pragma once
+#include "divide.cuh"
+
+// Made by pycudaops.layers.selection.Windows.
+struct Windows {
+    Divisor channels, rows, columns, size, stride, cell_rows, cell_columns;
+
+    __device__ __forceinline__ Index plane() const { return rows.value * columns.value; }
+
+    // Whether a flat index into one array is in the window of `cell`, which may count on through the batch.
+    __device__ __forceinline__ bool hold(long long index, Index cell) const {
+        if (index < 0 || Index(index) >= channels.value * plane()) return false;
+        if (plane() == 1) return true;
+        Index rest = index;
+        const Index x = peel(rest, columns), y = peel(rest, rows);
+        const Index left = peel(cell, cell_columns) * stride.value, top = peel(cell, cell_rows) * stride.value;
+        return y - top < size.value && x - left < size.value;
+    }
+};

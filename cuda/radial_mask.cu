@@ -1,0 +1,66 @@
+// Scales each map of a volume by its distance from a target. The gradient is the same.
+//
+// A thread owns VECTORS vectors of WIDTH elements in the flat volume. A row is at least WIDTH long, so a vector lies in
+// at most two rows, which may be of different maps. `in` and `out` may be the same.
+#include "include/divide.cuh"
+#include "include/elements.cuh"
+
+using T = ELEMENT;
+using Sum = SumOf<T>;
+using Side = SIDE;  // counts the rows or columns of a map
+
+struct Mask {
+    Sum radius_squared, inside, far, fading;  // Outside the radius, the factor is far + fading / d2.
+    Divisor columns, rows;
+};
+
+// Products that are rounded before they are added, as NumPy's are, so that both agree on what is inside the radius.
+__device__ __forceinline__ float square(float value) { return __fmul_rn(value, value); }
+__device__ __forceinline__ double square(double value) { return __dmul_rn(value, value); }
+__device__ __forceinline__ float quotient(float a, float b) { return __fdividef(a, b); }
+__device__ __forceinline__ double quotient(double a, double b) { return a / b; }
+
+struct Row {
+    Sum target_x, dy_squared;
+};
+
+template <int N>
+__device__ __forceinline__ void mask_vector(Bits<T, N> bits, Index first, const float* targets, T* out,
+                                            const Blend<T>& blend, const Mask& mask) {
+    const auto row_of = [&](Index patch, Side y) {
+        return Row{__ldg(targets + 2 * patch), square(Sum(y) - __ldg(targets + 2 * patch + 1))};
+    };
+    Index patch = first;
+    const Side columns = mask.columns.value, x = peel(patch, mask.columns), y = peel(patch, mask.rows);
+    const bool wraps = x + N > columns, leaves_map = wraps && y + 1 == Side(mask.rows.value);
+    const Row here = row_of(patch, y), next = row_of(patch + leaves_map, leaves_map ? 0 : y + 1);
+
+    Sum values[N];
+    widen<T, N>(bits, values);
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+        const bool wrapped = i > 0 && x + i >= columns;
+        const Row row = wrapped ? next : here;
+        const Sum d2 = square(Sum((wrapped ? x - columns : x) + i) - row.target_x) + row.dy_squared;
+        if (d2 > mask.radius_squared) values[i] *= mask.far + quotient(mask.fading, d2);
+        else if (d2 == d2) values[i] *= mask.inside;
+    }
+    blend.write<N>(out + first, values);
+}
+
+extern "C" __global__ void radial_mask(const T* in, const float* __restrict__ targets, T* out, Sum alpha, Sum beta,
+                                       Index count, const Mask mask) {
+    const Index first = (Index(blockIdx.x) * VECTORS * blockDim.x + threadIdx.x) * WIDTH;
+    const unsigned step = blockDim.x * WIDTH;
+    Bits<T, WIDTH> fetched[VECTORS] = {};
+#pragma unroll
+    for (int v = 0; v < VECTORS; v++)
+        if (first + v * step + WIDTH <= count) fetched[v] = load<WIDTH>(in + first + v * step);
+#pragma unroll
+    for (int v = 0; v < VECTORS; v++)
+        if (first + v * step + WIDTH <= count)
+            mask_vector<WIDTH>(fetched[v], first + v * step, targets, out, {alpha, beta}, mask);
+
+    if (const Index ragged = count / WIDTH * WIDTH + threadIdx.x; blockIdx.x == 0 && ragged < count)
+        mask_vector<1>(load<1>(in + ragged), ragged, targets, out, {alpha, beta}, mask);
+}

@@ -1,0 +1,68 @@
+"""How a block of the fast pyramid kernels covers a map: whole rows across, and groups of rows down."""
+
+import struct
+from collections.abc import Callable
+from math import prod
+from typing import NamedTuple
+
+from pycudaops.core.elements import FLOAT_TYPES, DType
+from pycudaops.core.magic import divisor
+from pycudaops.core.plan import VECTOR_BYTES, Limits, ceil_div, needs_wide_index, round_up
+from pycudaops.layers.pyramid.level import Level
+
+_MAX_THREADS = 1024
+
+
+class Tuning(NamedTuple):
+    """Fitted on an H100."""
+
+    cells: int  # down each thread's column
+    threads: int  # in a block, unless one row takes more
+    resident_blocks: int  # of that many threads on each multiprocessor, which caps the registers
+    patch_rows: int = 0  # of results, in a walk
+    stages: int = 0  # bands in flight, and the one in use
+    steps: int = 0  # along a walk
+
+
+class Blocks(NamedTuple):
+    groups: int
+    threads: int
+    shared_bytes: int
+    defines: dict[str, int | str]
+
+
+def counts_fit(level: Level) -> bool:
+    """Whether there is work for a fast kernel, and its 32-bit counts can hold it, with room to overshoot."""
+    patches, positions = (max(level.upper[:2]) * (min(level.upper[:2]) + 64), prod(level.lower[2:]))
+    return prod(level.lower) > 0 and not needs_wide_index(4 * patches, 4 * positions)
+
+
+def stage_bytes(rows: int, columns: int, itemsize: int) -> int:
+    """Return the room that cuda/include/staging.cuh needs for these rows, at any alignment."""
+    return round_up(rows * columns * itemsize, VECTOR_BYTES) + 2 * VECTOR_BYTES
+
+
+def arrange(
+    tuning: Tuning, across: int, down: int, dtype: DType, limits: Limits, shared_bytes: Callable[[int], int]
+) -> Blocks | None:
+    """Choose the groups in a block for (`down`, `across`) cells, or return None if not even one fits."""
+    if across > _MAX_THREADS or shared_bytes(1) > limits.shared_bytes:
+        return None
+
+    def lanes(groups: int) -> float:
+        return ceil_div(down, groups * tuning.cells) * (round_up(groups * across, 32) + 16)
+
+    room = limits.shared_bytes // tuning.resident_blocks
+    groups = min((n for n in range(tuning.threads // across, 1, -1) if shared_bytes(n) <= room), key=lanes, default=1)
+    threads = round_up(groups * across, 32)
+    bounds = (tuning.threads, tuning.resident_blocks) if threads <= tuning.threads else (_MAX_THREADS, 1)
+    defines: dict[str, int | str] = {"ELEMENT": FLOAT_TYPES[dtype.name], "CELLS": tuning.cells}
+    defines["MAX_THREADS"], defines["RESIDENT_BLOCKS"] = bounds
+    return Blocks(groups, threads, shared_bytes(groups), defines)
+
+
+def pack_bands(level: Level, rows: int, groups: int, across: int, itemsize: int) -> bytes:
+    """Return the `Bands` of cuda/include/bands.cuh, for bands of `rows` in the lower maps."""
+    height, width = level.lower[2:]
+    sizes = struct.pack("=2i", groups, stage_bytes(rows + 3, width, itemsize))
+    return sizes + divisor(across) + divisor(ceil_div(height, rows))
