@@ -20,14 +20,99 @@ struct Walk {
     Divisor bands, tiles_down, phases_down, tiles_across;  // a phase is a patch's remainder by a + b
 };
 
-// Offsets are those of the band's first row, which may be above the map. Of the source, [from, to) exists.
-struct alignas(16) Stop {
-    long long source;
-    int from, to;
-    long long result;
-    Sum weight;       // of the lower patch
-    Sum factors[16];  // of the upper patch, by mask
+struct Stop {
+    Request<T> request;
+    long long result;  // the offset of the band's first row, which may be above the map
+    int shift;         // the bytes before the source's first row in its stage
+    int source_rows;   // 0 if there is no such patch
+    Sum weight;        // of the lower patch
+    Sum factors[16];   // of the upper patch, by mask
 };
+
+// A thread's values, and which of them exist, in bits 0, 4, 8 and so on.
+struct Terms {
+    Sum at[CELLS];
+    unsigned present;
+};
+constexpr unsigned kAllPresent = 0x11111111u >> 4 * (8 - CELLS);
+
+// `bit` is the one that puts a child behind along this axis.
+__device__ __forceinline__ Terms join(Terms ahead, const Terms& behind, int bit) {
+#pragma unroll
+    for (int k = 0; k < CELLS; k++) ahead.at[k] += behind.at[k];
+    ahead.present |= behind.present << bit;
+    return ahead;
+}
+
+// Where a thread reads, in bytes from the first row of a band. If its column has no values, all its rows are one.
+struct Column {
+    int x, offsets[3], pitch;
+    bool exists;
+
+    __device__ __forceinline__ Column(int x, int first_cell, int columns) : x(x), exists(x < valued(columns)) {
+        pitch = exists ? columns * sizeof(T) : 0;
+#pragma unroll
+        for (int s = 0; s < 3; s++)
+            offsets[s] = kStride * first_cell * pitch + max(min(kStride * x + s - 1, columns - 1), 0) * sizeof(T);
+    }
+    __device__ __forceinline__ T read(const char* band, int row) const {
+        const auto at = [&](int s) { return *reinterpret_cast<const T*>(band + offsets[s] + row * pitch); };
+        return POOL ? greatest<Nan::wins>(at(0), at(1), at(2)) : at(1);
+    }
+};
+
+// Returns a thread's weighted values at one stop. `top` is the row of its first cell. Most threads skip both branches.
+__device__ __forceinline__ Terms weigh(const char* band, const Column& column, const Stop& stop, const Level& level,
+                                       int top) {
+    const int first_row = kStride * top - POOL;
+    T rows[kRows];
+#pragma unroll
+    for (int row = 0; row < kRows; row++) rows[row] = column.read(band, row);
+    bool usual = all_within(first_row - BACKWARD, kRows + 2 * BACKWARD, stop.source_rows);
+    if (POOL && !usual) {
+#pragma unroll
+        for (int row = 0; row < kRows; row++)
+            if (!within(first_row + row, stop.source_rows)) rows[row] = T(kLowest);
+    }
+
+    Sum values[CELLS];
+    const Sum weight = BACKWARD ? stop.factors[column_mask(level, column.x)] : stop.weight;
+    Terms terms{{}, column.exists ? kAllPresent : 0};
+#pragma unroll
+    for (int k = 0; k < CELLS; k++) {
+        const T* const window = rows + kStride * k;
+        values[k] = POOL ? greatest<Nan::wins>(window[0], window[POOL], window[2 * POOL]) : window[0];
+        if (column.exists) terms.at[k] = weight * values[k];
+        usual &= !POOL || values[k] != kLowest;
+    }
+    if (column.exists && (!usual || (BACKWARD && weight == 0))) {
+#pragma unroll
+        for (int k = 0; k < CELLS; k++) {
+            const unsigned mask = row_mask(level, top + k) & column_mask(level, column.x);
+            if (BACKWARD) terms.at[k] = scaled(values[k], stop.factors[mask]);
+            if (POOL ? values[k] == kLowest : !within(top + k, stop.source_rows))
+                terms.at[k] = 0, terms.present ^= 1 << 4 * k;
+        }
+    }
+    return terms;
+}
+
+// Finishes and writes a thread's sums, whose children's masks are in `sums.present`. Those of `rows` from `top` exist.
+__device__ __forceinline__ void write_sums(Terms sums, const Stop& stop, T* first, int pitch, int top, int rows,
+                                           const Blend<T>& blend) {
+    const unsigned mask = sums.present & 15;
+    const Sum factor = BACKWARD ? stop.weight : stop.factors[mask];
+    if (all_within(top, CELLS, rows) && (BACKWARD || (sums.present == mask * kAllPresent && factor != 0))) {
+#pragma unroll
+        for (int k = 0; k < CELLS; k++) sums.at[k] *= factor, blend.write<1>(advance(first, k, pitch), sums.at + k);
+        return;
+    }
+#pragma unroll
+    for (int k = 0; k < CELLS; k++) {
+        const Sum sum = BACKWARD ? sums.at[k] * factor : scaled(sums.at[k], stop.factors[sums.present >> 4 * k & 15]);
+        if (within(top + k, rows)) blend.write<1>(advance(first, k, pitch), &sum);
+    }
+}
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, RESIDENT_BLOCKS)
 aggregate_walk(const T* __restrict__ in, const float* __restrict__ weights, T* __restrict__ out, Sum alpha, Sum beta,
@@ -58,92 +143,49 @@ aggregate_walk(const T* __restrict__ in, const float* __restrict__ weights, T* _
         Stop& stop = stops[item / 16];
         stop.factors[item % 16] = averaging.factor(BACKWARD ? origin : target, item % 16);
         if (item % 16) continue;
-        const int height = source.has_patch(origin) ? kStride * walk.groups * CELLS + POOL : 0;
-        stop.source = source.offset(origin), stop.result = result.offset(target);
-        stop.from = max(-origin.y, 0) * source.columns, stop.to = min(source.rows - origin.y, height) * source.columns;
+        stop.source_rows = source.has_patch(origin) ? source.rows : 0;
+        const int from = max(-origin.y, 0), height = kStride * walk.groups * CELLS + POOL;
+        const int to = min(stop.source_rows - origin.y, height);
+        const T* const first = in + source.offset(origin);
+        stop.request = Staging<T>(stages, first, from * source.columns, to * source.columns).request(in + source.size());
+        stop.shift = misalignment(first) * sizeof(T), stop.result = result.offset(target);
         stop.weight = averaging.weight(BACKWARD ? target : origin);
     }
     __syncthreads();
 
     const auto request = [&](int number, int stage) {
-        if (number < count) {
-            const Stop& stop = stops[number];
-            Staging<T>(stages + stage * walk.stage_bytes, in + stop.source, stop.from, stop.to).request();
-        }
+        if (number < count) Request<T>(stops[number].request).send(stages + stage * walk.stage_bytes);
         end_batch();
     };
+#pragma unroll 1
     for (int stage = 0; stage < STAGES - 1; stage++) request(stage, stage);
 
     unsigned group = threadIdx.x;
     int x = peel(group, walk.period), number = 0, stage = 0;
     const bool busy = group < walk.groups;
     const int first_cell = busy ? group * CELLS : 0, period = walk.period.value;
-
-    // Weighted values, and whether each exists, in bits 0, 4, 8 and so on. These are from the step before.
-    Sum left[PATCH_ROWS + 1][CELLS] = {};
-    unsigned left_present[PATCH_ROWS + 1] = {};
+    Terms left[PATCH_ROWS + 1] = {};
     for (int n = 0; n <= steps; n++, x += x + 2 < period ? 2 : 2 - period) {
-        const int last = source.columns - 1;
-        const int centre = kStride * first_cell * source.columns + min(kStride * x, last);
-        const int before = 2 * first_cell * source.columns + min(max(2 * x - 1, 0), last);
-        const int after = 2 * first_cell * source.columns + min(2 * x + 1, last);
-        const unsigned source_rows = x < valued(source.columns) ? source.rows : 0;
-        const unsigned result_rows = busy && within(x - 1, result.columns) ? result.rows : 0;
-        Sum above[CELLS];
-        unsigned above_present;
+        const Column column(x, first_cell, source.columns);
+        const int pitch = busy && n > 0 && within(x - 1, result.columns) ? result.columns : 0;
+        T* const first_result = out + (first_cell * pitch + x - 1);
+        Terms above = {};
 #pragma unroll
         for (int r = 0; r <= PATCH_ROWS; r++) {
-            if (r > rows) break;
+            if (r > rows) continue;
             await_batches<STAGES - 2>();
             __syncthreads();
             request(number + STAGES - 1, stage ? stage - 1 : STAGES - 1);
-            const Stop& stop = stops[number];
-            const T* const band = reinterpret_cast<T*>(stages + stage * walk.stage_bytes) + misalignment(in + stop.source);
-            number++, stage = stage + 1 < STAGES ? stage + 1 : 0;
-
+            const Stop& stop = stops[number++];
             const int top = band_top + 2 * r + first_cell;
-            const unsigned limit = stop.from < stop.to ? source_rows : 0;
-            const auto exists = [&](int row) { return unsigned(kStride * top - POOL + row) < limit; };
-            T values[kRows];
-#pragma unroll
-            for (int row = 0; row < kRows; row++) {
-                const T* const line = band + row * source.columns;
-                values[row] = line[centre];
-                if (POOL) values[row] = greater(greater(line[before], line[after]), values[row]);
-                if (POOL && !exists(row)) values[row] = T(kLowest);
-            }
+            const Terms terms = weigh(stages + stage * walk.stage_bytes + stop.shift, column, stop, level, top);
+            stage = stage + 1 < STAGES ? stage + 1 : 0;
 
-            Sum pairs[CELLS];
-            unsigned present = 0;
-            const Sum weight = stop.weight;
-#pragma unroll
-            for (int k = 0; k < CELLS; k++) {
-                const T* const window = values + kStride * k;
-                const Sum value = POOL ? greater(greater(window[0], window[POOL]), window[2 * POOL]) : window[0];
-                const bool has_value = POOL ? value != kLowest : exists(k);
-                Sum term = weight * value;
-                if (BACKWARD) term = scaled(value, stop.factors[row_mask(level, top + k) & column_mask(level, x)]);
-                if (!has_value) term = 0;
-                present |= unsigned(has_value) << 4 * k;
-                pairs[k] = term + left[r][k], left[r][k] = term;
-            }
-            const unsigned pairs_present = present | left_present[r] << 1;
-            left_present[r] = present;
-
-            if (r > 0 && n > 0) {
-                const unsigned masks = pairs_present | above_present << 2;
-                T* const column = out + stop.result + (first_cell * result.columns + x - 1);
-#pragma unroll
-                for (int k = 0; k < CELLS; k++) {
-                    Sum sum = pairs[k] + above[k];
-                    sum = BACKWARD ? weight * sum : scaled(sum, stop.factors[masks >> 4 * k & 15]);
-                    T* const cell = advance(column, k, result.columns);
-                    if (unsigned(top - 1 + k) < result_rows) Blend<T>{alpha, beta}.write<1>(cell, &sum);
-                }
-            }
-#pragma unroll
-            for (int k = 0; k < CELLS; k++) above[k] = pairs[k];
-            above_present = pairs_present;
+            const Terms pair = join(terms, left[r], 1);
+            if (r > 0 && pitch)
+                write_sums(join(pair, above, 2), stop, first_result + stop.result, pitch, top - 1, result.rows,
+                           {alpha, beta});
+            left[r] = terms, above = pair;
         }
     }
 }

@@ -23,13 +23,13 @@ aggregate_backward_bands(const T* __restrict__ dupper, const T* __restrict__ low
     Sum* const sums = factors + 64;
     const Staging<T> searched = bands.searched(sums, lower + volume.map(patch), volume, band);
     const Staging<T> owned = bands.owned(sums, out + volume.map(patch), volume, band);
-    searched.request();
+    searched.request(lower + volume.size()).send(sums);
     end_batch();
 
     Winners<Nan::wins, T> winners(bands, patch, band);
-    Sum parents[4][CELLS + 1];
+    Parents<T> parents[4];
 #pragma unroll
-    for (int c = 0; c < 4; c++) load_parents(dupper, level.upper, level.parent(winners.cell, c), parents[c]);
+    for (int c = 0; c < 4; c++) parents[c].load(dupper, level.upper, level.parent(winners.cell, c));
     const Averaging averaging{level, weights, norm};
     for (int n = threadIdx.x; n < 64; n += blockDim.x) factors[n] = averaging.factor(level.parent(patch, n / 16), n % 16);
     await_batches();
@@ -39,10 +39,16 @@ aggregate_backward_bands(const T* __restrict__ dupper, const T* __restrict__ low
 #pragma unroll
     for (int c = 0; c < 4; c++) {
         const Cell parent = level.parent(winners.cell, c);
+        const unsigned across = column_mask(level, parent.x);
+        const Sum factor = factors[16 * c + across];
+        if (all_within(parent.y - 1, CELLS + 3, valued(volume.rows))) {  // Each has children in both rows.
 #pragma unroll
-        for (int k = 0; k <= CELLS; k++) {
-            const unsigned mask = row_mask(level, parent.y + k) & column_mask(level, parent.x);
-            gradients[k] += scaled(parents[c][k], factors[16 * c + mask]);
+            for (int k = 0; k <= CELLS; k++)
+                if (factor != 0) gradients[k] += factor * Sum(parents[c][k]);
+        } else {
+#pragma unroll
+            for (int k = 0; k <= CELLS; k++)
+                gradients[k] += scaled(parents[c][k], factors[16 * c + (row_mask(level, parent.y + k) & across)]);
         }
     }
     const T* const scores = searched.shared + searched.begin - (band ? 0 : volume.columns);
@@ -57,7 +63,7 @@ aggregate_backward_bands(const T* __restrict__ dupper, const T* __restrict__ low
     __syncthreads();
     const Sum weight = averaging.weight(patch);
     Sum* const top = sums + owned.begin - volume.columns;
-    winners.scatter([&](int offset, int k) { top[offset] += weight * gradients[k]; });
+    winners.scatter([&](unsigned i, int k) { top[i] += weight * gradients[k]; });
     owned.cover([&](int i, auto width) {
         constexpr int n = decltype(width)::value, piece = n < kPiece ? n : kPiece;
         Sum values[n];

@@ -16,30 +16,34 @@ backtrack_bands(const T* __restrict__ upper, T* lower, int margin, const __grid_
     T* const map = lower + volume.map(patch);
     const auto stage = [&](int band) { return reinterpret_cast<char*>(shared_memory) + band % 2 * bands.stage_bytes; };
 
-    bands.searched(stage(0), map, volume, 0).request();
-    end_batch();
+    const auto request = [&](int band) {
+        bands.searched(stage(band), map, volume, band).request(lower + volume.size()).send(stage(band));
+        end_batch();
+    };
+
+    request(0);
     for (int band = 0; band < int(bands.count.value); band++) {
         Winners<Nan::loses, T> winners(bands, patch, band);
-        Sum gains[CELLS + 1] = {}, parents[CELLS + 1];
+        Parents<T> parents[4];
 #pragma unroll
-        for (int c = 0; c < 4; c++) {
-            load_parents(upper, level.upper, level.parent(winners.cell, c), parents);
+        for (int c = 0; c < 4; c++) parents[c].load(upper, level.upper, level.parent(winners.cell, c));
+        T offers[CELLS + 1];  // each window's gain, and then its winner's new score
 #pragma unroll
-            for (int k = 0; k <= CELLS; k++) gains[k] = fmax(gains[k], parents[k]);
+        for (int k = 0; k <= CELLS; k++) {
+            const T some = greatest<Nan::loses>(T(0.0f), parents[0][k], parents[1][k]);
+            offers[k] = greatest<Nan::loses>(some, parents[2][k], parents[3][k]);
         }
         await_batches();
         __syncthreads();
-        if (band + 1 < int(bands.count.value)) bands.searched(stage(band + 1), map, volume, band + 1).request();
-        end_batch();
+        if (band + 1 < int(bands.count.value)) request(band + 1);
 
         const Staging<T> owned = bands.owned(stage(band), map, volume, band);
         T* const scores = owned.shared + owned.begin - volume.columns;
         winners.search(scores, volume.columns, volume.rows - margin, volume.columns - margin, level.upper.rows);
+#pragma unroll
+        for (int k = 0; k <= CELLS; k++) offers[k] = T(Sum(winners.values[k]) + Sum(offers[k]));
         __syncthreads();
-        winners.scatter([&](int offset, int k) {
-            const Sum score = winners.values[k] + gains[k];
-            if (score >= Sum(scores[offset])) scores[offset] = T(score);
-        });
+        winners.scatter([&](unsigned i, int k) { scores[i] = greater<Nan::loses>(scores[i], offers[k]); });
         await_batches();
         __syncthreads();
         owned.flush();

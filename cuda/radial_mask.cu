@@ -1,7 +1,9 @@
 // Scales each map of a volume by its distance from a target. The gradient is the same.
 //
 // A thread owns VECTORS vectors of WIDTH elements in the flat volume. A row is at least WIDTH long, so a vector lies in
-// at most two rows, which may be of different maps. `in` and `out` may be the same.
+// at most two rows, which may be of different maps, and in only one without WRAPS. `in` and `out` may be the same.
+#include <float.h>
+
 #include "include/divide.cuh"
 #include "include/elements.cuh"
 
@@ -17,33 +19,43 @@ struct Mask {
 // Products that are rounded before they are added, as NumPy's are, so that both agree on what is inside the radius.
 __device__ __forceinline__ float square(float value) { return __fmul_rn(value, value); }
 __device__ __forceinline__ double square(double value) { return __dmul_rn(value, value); }
-__device__ __forceinline__ float quotient(float a, float b) { return __fdividef(a, b); }
-__device__ __forceinline__ double quotient(double a, double b) { return a / b; }
+
+__device__ __forceinline__ double reciprocal(double value) { return 1 / value; }
+__device__ __forceinline__ float reciprocal(float value) {
+    value = fmax(value, FLT_MIN);
+#ifdef __CUDA_ARCH__
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+    return value;
+#else
+    return 1 / value;
+#endif
+}
 
 struct Row {
-    Sum target_x, dy_squared;
+    Sum first_x, target_x, dy_squared, inside;  // `first_x` is the vector's, counted in this row
 };
 
 template <int N>
 __device__ __forceinline__ void mask_vector(Bits<T, N> bits, Index first, const float* targets, T* out,
                                             const Blend<T>& blend, const Mask& mask) {
-    const auto row_of = [&](Index patch, Side y) {
-        return Row{__ldg(targets + 2 * patch), square(Sum(y) - __ldg(targets + 2 * patch + 1))};
+    const auto row_of = [&](Index patch, Side y, Side x) {
+        const Sum target_x = __ldg(targets + 2 * patch), target_y = __ldg(targets + 2 * patch + 1);
+        const bool known = target_x == target_x && target_y == target_y;
+        return Row{Sum(x), target_x, square(Sum(y) - target_y), known ? mask.inside : 1};
     };
     Index patch = first;
     const Side columns = mask.columns.value, x = peel(patch, mask.columns), y = peel(patch, mask.rows);
     const bool wraps = x + N > columns, leaves_map = wraps && y + 1 == Side(mask.rows.value);
-    const Row here = row_of(patch, y), next = row_of(patch + leaves_map, leaves_map ? 0 : y + 1);
+    const Row here = row_of(patch, y, x), next = row_of(patch + leaves_map, leaves_map ? 0 : y + 1, x - columns);
 
     Sum values[N];
     widen<T, N>(bits, values);
 #pragma unroll
     for (int i = 0; i < N; i++) {
-        const bool wrapped = i > 0 && x + i >= columns;
-        const Row row = wrapped ? next : here;
-        const Sum d2 = square(Sum((wrapped ? x - columns : x) + i) - row.target_x) + row.dy_squared;
-        if (d2 > mask.radius_squared) values[i] *= mask.far + quotient(mask.fading, d2);
-        else if (d2 == d2) values[i] *= mask.inside;
+        const Row row = WRAPS && i > 0 && i >= columns - x ? next : here;
+        const Sum d2 = square(row.first_x + i - row.target_x) + row.dy_squared;
+        const Sum outside = mask.far + mask.fading * reciprocal(d2);
+        values[i] *= d2 > mask.radius_squared ? outside : row.inside;
     }
     blend.write<N>(out + first, values);
 }

@@ -38,8 +38,8 @@ template <Nan nan, class Element>
 struct Winners {
     static constexpr int none = -1;
     Cell cell;
-    SumOf<Element> values[CELLS + 1];
-    int places[CELLS + 1];  // twice the offset in the band, plus 1 in the column to the left
+    Element values[CELLS + 1];
+    int places[CELLS + 1];  // the offset in the band in bytes, plus 1 in the column to the left
     bool empty = false;     // whether a window that is not outside the map has no winner
 
     __device__ __forceinline__ Winners(const Bands& bands, Cell patch, int band) : cell(patch) {
@@ -49,35 +49,41 @@ struct Winners {
     }
 
     // `band` starts at the row above it. Windows are clipped to `rows` and `columns`, and there are `cells` down a map.
-    __device__ __forceinline__ void search(const Element* band, int pitch, int rows, int columns, int cells) {
-        const unsigned limit = busy && max(2 * cell.x - 1, 0) < columns ? rows : 0;
-        const int start = first_row * pitch;
+    __device__ __forceinline__ void search(const Element* band, int width, int rows, int columns, int cells) {
+        const bool exists = busy && max(2 * cell.x - 1, 0) < columns;
+        const int pitch = exists ? width * sizeof(Element) : 0, start = first_row * pitch, top = 2 * cell.y - 1;
+        const auto at = [&](int offset) {
+            return *reinterpret_cast<const Element*>(reinterpret_cast<const char*>(band) + offset);
+        };
         int offsets[3];
 #pragma unroll
-        for (int s = 0; s < 3; s++) offsets[s] = start + max(min(2 * cell.x - 1 + s, columns - 1), 0);
+        for (int s = 0; s < 3; s++) offsets[s] = max(min(2 * cell.x - 1 + s, columns - 1), 0) * sizeof(Element);
 
-        SumOf<Element> best[2 * CELLS + 3];
-        int place[2 * CELLS + 3];
+        constexpr int kRows = 2 * CELLS + 3;
+        Element best[kRows];
 #pragma unroll
-        for (int row = 0; row < 2 * CELLS + 3; row++) {
-            const Element* const line = band + row * pitch;
-            best[row] = line[offsets[0]], place[row] = 2 * offsets[0] + (cell.x > 0);
-            if (nan == Nan::loses) best[row] = fmax(best[row], SumOf<Element>(kLowest));
+        for (int row = 0; row < kRows; row++) {
+            const int line = start + row * pitch;
+            best[row] = greatest<nan>(at(line + offsets[0]), at(line + offsets[1]), at(line + offsets[2]));
+        }
+        if (!all_within(top, kRows, rows)) {
 #pragma unroll
-            for (int s = 1; s < 3; s++) challenge(best[row], place[row], line[offsets[s]], 2 * offsets[s]);
-            place[row] += 2 * row * pitch;
-            if (unsigned(2 * cell.y - 1 + row) >= limit) best[row] = kLowest;
+            for (int row = 0; row < kRows; row++)
+                if (!within(top + row, rows)) best[row] = Element(kLowest);
         }
 #pragma unroll
         for (int k = 0; k <= CELLS; k++) {
-            values[k] = best[2 * k], places[k] = place[2 * k];
-#pragma unroll
-            for (int r = 1; r < 3; r++) challenge(values[k], places[k], best[2 * k + r], place[2 * k + r]);
-            empty |= values[k] == kLowest && unsigned(max(2 * (cell.y + k) - 1, 0)) < limit;
-            if (values[k] == kLowest || cell.y + k >= cells) places[k] = none;
+            const Element value = values[k] = greatest<nan>(best[2 * k], best[2 * k + 1], best[2 * k + 2]);
+            const int row = attains<nan>(best[2 * k], value) ? 0 : attains<nan>(best[2 * k + 1], value) ? 1 : 2;
+            const int line = start + (2 * k + row) * pitch;
+            const bool left = attains<nan>(at(line + offsets[0]), value);
+            const bool middle = attains<nan>(at(line + offsets[1]), value);
+            const bool found = nan == Nan::wins ? value != Element(kLowest) : value > Element(kLowest);
+            const bool owned = k == 0 ? row > 0 : k < CELLS || row == 0;
+            const int place = line + (left ? offsets[0] + (cell.x > 0) : middle ? offsets[1] : offsets[2]);
+            places[k] = exists & found & owned & (cell.y + k < cells) ? place : none;
+            empty |= exists & !found & (top + 2 * k < rows);
         }
-        if (places[0] < 2 * (start + pitch)) places[0] = none;
-        if (places[CELLS] >= 2 * (start + (2 * CELLS + 1) * pitch)) places[CELLS] = none;
     }
 
     // Calls add(offset in the band, k) for each window k whose winner is in this thread's rows. No two threads are given
@@ -88,7 +94,7 @@ struct Winners {
         for (int turn = 0; turn < 2; turn++) {
 #pragma unroll
             for (int k = 0; k <= CELLS; k++)
-                if ((places[k] & 0x80000001) == turn) add(places[k] >> 1, k);
+                if ((places[k] & 0x80000001) == turn) add(unsigned(places[k] - turn) / sizeof(Element), k);
             __syncthreads();
         }
     }
@@ -96,19 +102,27 @@ struct Winners {
 private:
     bool busy;
     int first_row;
-
-    static __device__ __forceinline__ void challenge(SumOf<Element>& best, int& place, SumOf<Element> value, int at) {
-        if (beats<nan>(value, best)) best = value, place = at;
-    }
 };
+
+__device__ double kZero = 0;
 
 // Loads one parent for each of a thread's windows. Those that do not exist are 0.
 template <class Element>
-__device__ __forceinline__ void load_parents(const Element* upper, const Volume& volume, const Cell& first,
-                                             SumOf<Element>* parents) {
-    const unsigned limit = volume.has_patch(first) && within(first.x, volume.columns) ? volume.rows : 0;
-    const Element* const top = upper + volume.offset(first);
+struct Parents {
+    Bits<Element, 1> bits[CELLS + 1];
+
+    __device__ __forceinline__ void load(const Element* upper, const Volume& volume, const Cell& first) {
+        const bool exists = volume.has_patch(first) && within(first.x, volume.columns);
+        const Element* const top = exists ? upper + volume.offset(first) : reinterpret_cast<const Element*>(&kZero);
+        const int pitch = exists ? volume.columns : 0;
+        if (all_within(first.y, CELLS + 1, volume.rows)) {
 #pragma unroll
-    for (int k = 0; k <= CELLS; k++)
-        widen<Element, 1>(load_input<1>(advance(top, k, volume.columns), unsigned(first.y + k) < limit), parents + k);
-}
+            for (int k = 0; k <= CELLS; k++) bits[k] = load_input<1>(advance(top, k, pitch));
+        } else {
+#pragma unroll
+            for (int k = 0; k <= CELLS; k++)
+                bits[k] = load_input<1>(advance(top, k, pitch), within(first.y + k, volume.rows));
+        }
+    }
+    __device__ __forceinline__ Element operator[](int k) const { return reinterpret<Element>(bits[k]); }
+};

@@ -14,15 +14,24 @@ __device__ __forceinline__ bool beats(Sum value, Sum best) {
     return nan == Nan::wins ? !(value <= best) & (best == best) : value > best;
 }
 
-// The greater, or NaN if either is.
-__device__ __forceinline__ __half greater(__half a, __half b) { return __hmax_nan(a, b); }
-__device__ __forceinline__ __nv_bfloat16 greater(__nv_bfloat16 a, __nv_bfloat16 b) { return __hmax_nan(a, b); }
-template <class Element>
+// If NaN loses, the result is NaN only when both are.
+template <Nan nan, class Element>
 __device__ __forceinline__ Element greater(Element a, Element b) {
+    if constexpr (sizeof a == 2) a = nan == Nan::wins ? __hmax_nan(a, b) : __hmax(a, b);
+    else if constexpr (nan == Nan::loses) a = fmax(a, b);
 #if __CUDA_ARCH__ >= 800
-    if constexpr (sizeof a == 4) asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-    else
+    else if constexpr (sizeof a == 4) asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
 #endif
-        a = beats<Nan::wins>(b, a) ? b : a;
+    else a = beats<nan>(b, a) ? b : a;
     return a;
+}
+template <Nan nan, class Element>
+__device__ __forceinline__ Element greatest(Element a, Element b, Element c) {
+    return greater<nan>(greater<nan>(a, b), c);
+}
+
+// Whether `value` is the `maximum` of a set that holds it.
+template <Nan nan, class Element>
+__device__ __forceinline__ bool attains(Element value, Element maximum) {
+    return (value == maximum) | (nan == Nan::wins && value != value);
 }

@@ -11,6 +11,8 @@ struct Cell {
     Offset i, j, y, x;
 };
 
+// Whether all of the `count` numbers from `first` are in [0, limit).
+__device__ __forceinline__ bool all_within(int first, int count, int limit) { return first >= 0 && first + count <= limit; }
 __device__ __forceinline__ bool within(Offset n, Offset count) { return Index(n) < Index(count); }
 
 struct Volume {
@@ -24,6 +26,7 @@ struct Volume {
     }
     __device__ __forceinline__ Offset patch(const Cell& c) const { return c.i * patch_columns + c.j; }
     __device__ __forceinline__ long long map(const Cell& c) const { return (long long)patch(c) * (rows * columns); }
+    __device__ __forceinline__ long long size() const { return map({patch_rows}); }
     __device__ __forceinline__ long long offset(const Cell& c) const { return map(c) + (c.y * columns + c.x); }
 };
 

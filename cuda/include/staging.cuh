@@ -5,6 +5,16 @@
 #pragma once
 #include "elements.cuh"
 
+// Starts to copy one vector. From sm_80 that needs no registers and does not wait, so a thread's are all in flight at once.
+__device__ __forceinline__ void request_vector(void* to, const void* from) {
+#if __CUDA_ARCH__ >= 800
+    const unsigned address = __cvta_generic_to_shared(to);
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
+#else
+    store_shared<1>(static_cast<uint4*>(to), *static_cast<const uint4*>(from));
+#endif
+}
+
 // Ends a thread's batch of requests.
 __device__ __forceinline__ void end_batch() {
 #if __CUDA_ARCH__ >= 800
@@ -31,6 +41,22 @@ struct Width {
     static constexpr int value = N;
 };
 
+// A copy into shared memory: whole vectors, and then `tail` elements. The whole block sends it.
+template <class T>
+struct alignas(16) Request {
+    const char* from;
+    unsigned bytes : 28, tail : 4;
+    unsigned offset;  // in bytes, of where it goes
+
+    __device__ __forceinline__ void send(void* memory) const {
+        char* const to = static_cast<char*>(memory) + offset;
+#pragma unroll 1
+        for (unsigned i = 16 * threadIdx.x; i < bytes; i += 16 * blockDim.x) request_vector(to + i, from + i);
+        if (threadIdx.x < tail)
+            reinterpret_cast<T*>(to + bytes)[threadIdx.x] = reinterpret_cast<const T*>(from + bytes)[threadIdx.x];
+    }
+};
+
 template <class T>
 struct Staging {
     static constexpr int width = 16 / sizeof(T);
@@ -48,14 +74,16 @@ struct Staging {
 
     __device__ __forceinline__ T* mirror(const T* address) const { return shared + int(address - global); }
 
-    // The whole block calls the rest. A request may also bring the elements that share the first one's vector.
-    __device__ __forceinline__ void request() const {
-        if (begin >= end) return;
-#pragma unroll 1
-        for (int i = (begin & -width) + threadIdx.x * width; i < end; i += blockDim.x * width)
-            copy_to_shared(shared + i, global + i, min(end - i, width));
+    // Takes in the vectors at both ends of the range whole, unless that would pass `limit`, the end of the array.
+    __device__ __forceinline__ Request<T> request(const T* limit) const {
+        const int first = begin & -width, rounded = (end + width - 1) & -width;
+        const int count = begin >= end ? 0 : (global + rounded <= limit ? rounded : end) - first;
+        return {reinterpret_cast<const char*>(global + first), 16u * (count / width), unsigned(count % width),
+                unsigned(first * sizeof(T))};
     }
-    __device__ __forceinline__ void fill() const { request(), end_batch(), await_batches(); }
+
+    // The whole block calls the rest.
+    __device__ __forceinline__ void fill() const { request(global + end).send(shared), end_batch(), await_batches(); }
 
     // Covers the range with calls of access(i, Width<N>), each for N aligned elements from global + i.
     template <class Access>
@@ -67,17 +95,5 @@ struct Staging {
     }
     __device__ __forceinline__ void flush() const {
         cover([&](int i, auto n) { store<decltype(n)::value>(global + i, load<decltype(n)::value>(shared + i)); });
-    }
-
-private:
-    // From sm_80 a copy needs no registers and does not wait, so all of a thread's are in flight at once.
-    static __device__ __forceinline__ void copy_to_shared(T* to, const T* from, int count) {
-#if __CUDA_ARCH__ >= 800
-        const unsigned address = __cvta_generic_to_shared(to), bytes = count * sizeof(T);
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes) : "memory");
-#else
-        if (count == width) return store_shared<width>(to, load<width>(from));
-        for (int i = 0; i < count; i++) to[i] = from[i];
-#endif
     }
 };

@@ -33,7 +33,8 @@ def _pool(windows: Windows, x: Array) -> tuple[Array, Array]:
         indices = places.min(
             axis=-1, initial=np.iinfo(np.int64).max, where=(values == best[..., None]) | np.isnan(values)
         )
-    return x[np.arange(len(x))[:, None, None], *np.unravel_index(indices, x.shape[1:])], indices
+    (channel, position), columns = np.divmod(indices, x[0, 0].size), x.shape[3]
+    return x[np.arange(len(x))[:, None, None], channel, position // columns, position % columns], indices
 
 
 def _unpool(windows: Windows, dy: Array, indices: Array) -> Array:

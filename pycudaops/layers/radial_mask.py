@@ -36,6 +36,7 @@ class _Mask(NamedTuple):
         count, (rows, columns) = prod(shape), shape[2:]
         width = vector_width(dtype.itemsize, min(in_alignment, out_alignment), 1 << columns.bit_length() - 1)
         defines = {"WIDTH": width, "VECTORS": _VECTORS, "BLEND": operands.blend, "WIDE_INDEX": needs_wide_index(count)}
+        defines["WRAPS"] = columns % width > 0
         side = "long long" if needs_wide_index(2 * rows, 2 * columns) else "int"
         code = Source.of("radial_mask.cu", {"ELEMENT": FLOAT_TYPES[dtype.name], "SIDE": side, **defines})
         radius_squared, fading = self.radius * self.radius, min(self.strength, 1)

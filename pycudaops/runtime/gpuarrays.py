@@ -80,9 +80,13 @@ def upload(host: Array, repeats: int = 1) -> Any:
     """Return `repeats` copies of `host`, joined along the first axis. Unlike `to_gpu`, this takes bfloat16."""
     array = allocate(host.shape and (repeats * len(host), *host.shape[1:]), host.dtype)
     data = np.ascontiguousarray(host).view(np.uint8)
+    address, done = int(array.gpudata or 0), min(host.nbytes, array.nbytes)
     with driver.translated_errors():
-        for copy in range(repeats if host.size else 0):
-            driver.load().memcpy_htod(int(array.gpudata) + copy * host.nbytes, data)
+        if done:
+            driver.load().memcpy_htod(address, data)
+        while more := min(done, array.nbytes - done):
+            driver.load().memcpy_dtod(address + done, address, more)
+            done += more
     return array
 
 

@@ -14,6 +14,7 @@ from pycudaops.runtime.registry import KernelRegistry
 from pycudaops.runtime.stopwatch import Stopwatch
 from pycudaops.testing.cases import Case, Declaration, Row, Tracker
 from pycudaops.testing.compare import Mismatch, compare, generator_for, poison
+from pycudaops.testing.samples import check_samples
 
 _HOST_CALLS = 5000
 
@@ -51,29 +52,37 @@ def _load_torch() -> Any:
     return torch
 
 
-def _call_on_device(case: Case, repeats: int) -> tuple[Callable[[], object], list[Any], list[Any]]:
-    """Upload a case and check its results. Return the call, its inputs and its outputs."""
+def _check_repeats(case: Case, repeats: int) -> tuple[list[Any], list[Any]]:
     inputs = case.inputs(generator_for(case))
     expected = case.results(inputs)
     arrays = [gpuarrays.upload(data, repeats) for data in inputs]
-    outs = [gpuarrays.upload(poison(result), repeats) for result in expected]
-    call = case.bind(arrays, outs, without="input_shape")
-    call()
+    if case.in_place is None:
+        outs = [gpuarrays.upload(poison(result), repeats) for result in expected]
+    else:
+        outs = [arrays[case.in_place]]
+    case.bind(arrays, outs, without="input_shape")()
+    for out, result in zip(outs, expected, strict=True):
+        periods = gpuarrays.download(out).reshape(repeats, *result.shape)
+        compare(periods[0], result, case.exact)
+        bits = periods.view(f"u{periods.itemsize}")
+        if not (bits[1:] == bits[0]).all():
+            raise Mismatch("equal inputs gave different results")
+    return arrays, outs
+
+
+def _call_on_device(row: Row) -> tuple[Callable[[], object], list[Any], list[Any]]:
+    """Upload a row's case and check its results. Return the call, its inputs and its outputs."""
     try:
-        for out, result in zip(outs, expected, strict=True):
-            periods = gpuarrays.download(out).reshape(repeats, *result.shape)
-            compare(periods[0], result, case.exact)
-            bits = periods.view(f"u{periods.itemsize}")
-            if not (bits[1:] == bits[0]).all():
-                raise Mismatch("equal inputs gave different results")
+        arrays, outs = check_samples(row.case, row.sampler) if row.sampler else _check_repeats(row.case, row.repeats)
     except Mismatch as error:
-        raise Mismatch(f"{case}: {error}") from None
-    return call, arrays, outs
+        raise Mismatch(f"{row.case}: {error}") from None
+    return row.case.bind(arrays, outs, without="input_shape"), arrays, outs
 
 
 def time_row(row: Row, stopwatch: Stopwatch, copy_rate: float, torch: Any = None) -> Timing:
-    call, arrays, outs = _call_on_device(row.case, row.repeats)
-    floor, ms = sum(array.nbytes for array in arrays + outs) / copy_rate, stopwatch.milliseconds(call)
+    parts = [_call_on_device(part) for part in (row, *row.following)]
+    floor = sum(array.nbytes for _, arrays, outs in parts for array in arrays + outs) / copy_rate
+    ms, (_, arrays, outs) = stopwatch.milliseconds(lambda: [call() for call, _, _ in parts]), parts[0]
     peers = {}
     for name, peer in row.peers.items() if torch else ():
         work = peer(torch, *(torch.as_tensor(array, device="cuda") for array in arrays))
@@ -85,7 +94,7 @@ def time_row(row: Row, stopwatch: Stopwatch, copy_rate: float, torch: Any = None
 
 
 def _host_microseconds(case: Case, stopwatch: Stopwatch) -> float:
-    call, *_ = _call_on_device(case, repeats=1)
+    call, *_ = _call_on_device(Row("", case))
     start = time.perf_counter()
     for _ in range(_HOST_CALLS):
         call()

@@ -1,5 +1,7 @@
 """What a layer declares for the tests, the self-test and the benchmark."""
 
+import copy
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,24 +27,28 @@ class Case:
     layer: Any
     method: str
     description: str
-    inputs: Callable[[np.random.Generator], Sequence[Array]]
+    inputs: Callable[[np.random.Generator], Sequence[Any]]
     keywords: Mapping[str, Any] = field(default_factory=dict)
     offsets: tuple[int, int] = (0, 0)  # elements by which the inputs, and the result, miss alignment
     exact: bool = False  # whether the result is copied, and so must match to the bit
     named: tuple[str, ...] = ()  # the keywords that the last arrays are passed by
+    in_place: int | None = None  # the input that the result replaces
 
     def bind(self, arrays: Sequence[Any], outs: Sequence[Any] = (), without: str = "") -> Callable[[], Any]:
         """Return this call on `arrays`, into `outs` if there are any, and leaving out one keyword."""
-        positional = len(arrays) - len(self.named)
+        method, positional = getattr(self.layer, self.method), len(arrays) - len(self.named)
+        if outs and self.in_place is not None:
+            arrays = [outs[0] if i == self.in_place else array for i, array in enumerate(arrays)]
         keywords = {name: value for name, value in self.keywords.items() if name != without}
         keywords |= dict(zip(self.named, arrays[positional:], strict=True))
-        if outs:
+        if outs and "out" in inspect.signature(method).parameters:
             keywords["out"] = outs[0] if len(outs) == 1 else tuple(outs)
-        return partial(getattr(self.layer, self.method), *arrays[:positional], **keywords)
+        return partial(method, *arrays[:positional], **keywords)
 
     def results(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
         """Return the results on `arrays`, in new arrays and so without `beta`."""
-        results = self.bind(arrays, without="beta")()
+        outs = () if self.in_place is None else [copy.copy(arrays[self.in_place])]
+        results = self.bind(arrays, outs, without="beta")()
         return results if isinstance(results, tuple) else (results,)
 
     def __str__(self) -> str:
@@ -62,12 +68,17 @@ class BadCall:
 
 @dataclass(frozen=True)
 class Row:
-    """A row of the benchmark: `case` with its arrays repeated along their first axis."""
+    """A row of the benchmark: `case` with its arrays repeated along their first axis.
+
+    A layer whose result would not repeat has a `sampler` (see samples.py), and `case` is then at its full size.
+    """
 
     label: str
     case: Case
     repeats: int = 1
     peers: Mapping[str, Peer] = field(default_factory=dict)
+    sampler: Callable[..., Any] | None = None
+    following: Sequence["Row"] = ()  # whose calls are timed together with this one
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ def check_case(case: Case, devices: Sequence[Device]) -> float:
     rng = generator_for(case)
     inputs = case.inputs(rng)
     expected = case.results(inputs)
-    initial = list(map(poison, expected))
+    initial = list(map(poison, expected)) if case.in_place is None else [inputs[case.in_place]]
     if case.keywords.get("beta"):
         initial = [random_array(rng, result.shape, result.dtype.name) for result in expected]
         expected = tuple(before.copy() for before in initial)

@@ -189,7 +189,6 @@ inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a 
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
     return (unsigned __int128)a * b >> 64;
 }
-inline float __fdividef(float a, float b) { return a / b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline double __dmul_rn(double a, double b) { return a * b; }
 template <class T>

@@ -108,6 +108,7 @@ int cuPointerGetAttribute(Context** owner, int attribute, char* address) {
     return a ? (*owner = a->owner, OK) : INVALID_VALUE;
 }
 int cuMemcpyHtoD_v2(void* to, void* from, size_t size) { memcpy(to, from, size); return OK; }
+int cuMemcpyDtoD_v2(void* to, void* from, size_t size) { memcpy(to, from, size); return OK; }
 int cuMemcpyDtoH_v2(void* to, void* from, size_t size) { memcpy(to, from, size); return OK; }
 
 // A module's handle, and its functions', is the id of the context that loaded it.

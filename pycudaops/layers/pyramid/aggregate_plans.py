@@ -14,7 +14,7 @@ from pycudaops.layers.pyramid.level import Level
 
 def walk_tuning(level: Level, itemsize: int) -> Tuning:
     if level.pool:
-        return Tuning(cells=4, threads=320, resident_blocks=3, patch_rows=4, stages=4, steps=16)
+        return Tuning(cells=8, threads=320, resident_blocks=2, patch_rows=3, stages=4, steps=16)
     return Tuning(cells=8, threads=320, resident_blocks=2, patch_rows=4, stages=6, steps=16)
 
 
@@ -56,7 +56,7 @@ def _walk(call: _Call, backward: bool) -> Launch | None:
     (phases_down, down), (phases_across, across) = ((min(spacing, n), ceil_div(n, spacing)) for n in result[:2])
     tiles_down, tiles_across = ceil_div(down, tuning.patch_rows), ceil_div(across, tuning.steps)
     steps = ceil_div(across, tiles_across)
-    stops = (tuning.patch_rows + 1) * (steps + 1) * round_up(24 + 17 * sum_type(dtype).itemsize, 16)
+    stops = (tuning.patch_rows + 1) * (steps + 1) * round_up(32 + 17 * sum_type(dtype).itemsize, 16)
 
     def stage(groups: int) -> int:
         rows = groups * tuning.cells
