@@ -11,22 +11,25 @@
 
 constexpr int kRows = POOL ? 2 * CELLS + 1 : CELLS;  // that a thread reads
 constexpr int kStride = POOL ? 2 : 1;
+constexpr int kStops = PATCH_ROWS + 1;  // in each step
+static_assert(kStops % STAGES == 0, "each row of patches keeps to one stage");
 
 struct Walk {
     int groups;       // of CELLS rows, in a band
     int steps;        // result patches along a row, at most
     int stage_bytes;  // for one band
-    Divisor period;   // threads across a row: the columns that have values, and one that has none
+    Divisor period;   // threads across a row: the columns that have values, at least two
     Divisor bands, tiles_down, phases_down, tiles_across;  // a phase is a patch's remainder by a + b
 };
 
 struct Stop {
     Request<T> request;
-    long long result;  // the offset of the band's first row, which may be above the map
-    int shift;         // the bytes before the source's first row in its stage
-    int source_rows;   // 0 if there is no such patch
-    Sum weight;        // of the lower patch
-    Sum factors[16];   // of the upper patch, by mask
+    T* result;                     // the band's first row, which may be above the map
+    int shift;                     // the bytes before the source's first row in shared memory
+    int top;                       // the band's first row of source cells. Working it out takes more registers.
+    int source_rows, result_rows;  // 0 if there is no such patch
+    Sum weight;                    // of the lower patch
+    Sum factors[16];               // of the upper patch, by mask
 };
 
 // A thread's values, and which of them exist, in bits 0, 4, 8 and so on.
@@ -36,21 +39,23 @@ struct Terms {
 };
 constexpr unsigned kAllPresent = 0x11111111u >> 4 * (8 - CELLS);
 
-// `bit` is the one that puts a child behind along this axis.
-__device__ __forceinline__ Terms join(Terms ahead, const Terms& behind, int bit) {
+// Adds the children ahead and behind along one axis, whose `bit` puts a child behind. Either may be left out.
+__device__ __forceinline__ Terms join(const Terms& ahead, const Terms& behind, int bit, bool with_ahead = true,
+                                      bool with_behind = true) {
+    Terms sums = with_ahead ? ahead : Terms{};
+    if (with_behind) {
 #pragma unroll
-    for (int k = 0; k < CELLS; k++) ahead.at[k] += behind.at[k];
-    ahead.present |= behind.present << bit;
-    return ahead;
+        for (int k = 0; k < CELLS; k++) sums.at[k] += behind.at[k];
+        sums.present |= behind.present << bit;
+    }
+    return sums;
 }
 
-// Where a thread reads, in bytes from the first row of a band. If its column has no values, all its rows are one.
+// Where a thread reads, in bytes from the start of a band.
 struct Column {
     int x, offsets[3], pitch;
-    bool exists;
 
-    __device__ __forceinline__ Column(int x, int first_cell, int columns) : x(x), exists(x < valued(columns)) {
-        pitch = exists ? columns * sizeof(T) : 0;
+    __device__ __forceinline__ Column(int x, int first_cell, int columns) : x(x), pitch(columns * sizeof(T)) {
 #pragma unroll
         for (int s = 0; s < 3; s++)
             offsets[s] = kStride * first_cell * pitch + max(min(kStride * x + s - 1, columns - 1), 0) * sizeof(T);
@@ -77,15 +82,15 @@ __device__ __forceinline__ Terms weigh(const char* band, const Column& column, c
 
     Sum values[CELLS];
     const Sum weight = BACKWARD ? stop.factors[column_mask(level, column.x)] : stop.weight;
-    Terms terms{{}, column.exists ? kAllPresent : 0};
+    Terms terms{{}, kAllPresent};
 #pragma unroll
     for (int k = 0; k < CELLS; k++) {
         const T* const window = rows + kStride * k;
         values[k] = POOL ? greatest<Nan::wins>(window[0], window[POOL], window[2 * POOL]) : window[0];
-        if (column.exists) terms.at[k] = weight * values[k];
+        terms.at[k] = weight * values[k];
         usual &= !POOL || values[k] != kLowest;
     }
-    if (column.exists && (!usual || (BACKWARD && weight == 0))) {
+    if (!usual || (BACKWARD && weight == 0)) {
 #pragma unroll
         for (int k = 0; k < CELLS; k++) {
             const unsigned mask = row_mask(level, top + k) & column_mask(level, column.x);
@@ -97,24 +102,29 @@ __device__ __forceinline__ Terms weigh(const char* band, const Column& column, c
     return terms;
 }
 
-// Finishes and writes a thread's sums, whose children's masks are in `sums.present`. Those of `rows` from `top` exist.
-__device__ __forceinline__ void write_sums(Terms sums, const Stop& stop, T* first, int pitch, int top, int rows,
+// Finishes and writes a thread's sums, whose children's masks are in `sums.present`. The first is in row `top`.
+__device__ __forceinline__ void write_sums(Terms sums, const Stop& stop, T* cell, int pitch, int top,
                                            const Blend<T>& blend) {
     const unsigned mask = sums.present & 15;
     const Sum factor = BACKWARD ? stop.weight : stop.factors[mask];
-    if (all_within(top, CELLS, rows) && (BACKWARD || (sums.present == mask * kAllPresent && factor != 0))) {
+    if (BACKWARD || (sums.present == mask * kAllPresent && factor != 0)) {
 #pragma unroll
-        for (int k = 0; k < CELLS; k++) sums.at[k] *= factor, blend.write<1>(advance(first, k, pitch), sums.at + k);
-        return;
+        for (int k = 0; k < CELLS; k++) sums.at[k] *= factor;
+    } else {
+#pragma unroll
+        for (int k = 0; k < CELLS; k++) sums.at[k] = scaled(sums.at[k], stop.factors[sums.present >> 4 * k & 15]);
     }
+    if (all_within(top, CELLS, stop.result_rows)) {
 #pragma unroll
-    for (int k = 0; k < CELLS; k++) {
-        const Sum sum = BACKWARD ? sums.at[k] * factor : scaled(sums.at[k], stop.factors[sums.present >> 4 * k & 15]);
-        if (within(top + k, rows)) blend.write<1>(advance(first, k, pitch), &sum);
+        for (int k = 0; k < CELLS; k++, cell = advance(cell, 1, pitch)) blend.write<1>(cell, sums.at + k);
+    } else if (stop.result_rows) {
+#pragma unroll
+        for (int k = 0; k < CELLS; k++, cell = advance(cell, 1, pitch))
+            if (within(top + k, stop.result_rows)) blend.write<1>(cell, sums.at + k);
     }
 }
 
-extern "C" __global__ void __launch_bounds__(MAX_THREADS, RESIDENT_BLOCKS)
+extern "C" __global__ void __maxnreg__(REGISTERS)
 aggregate_walk(const T* __restrict__ in, const float* __restrict__ weights, T* __restrict__ out, Sum alpha, Sum beta,
                Sum norm, const __grid_constant__ Level level, const Walk walk) {
     extern __shared__ uint4 shared_memory[];
@@ -130,61 +140,59 @@ aggregate_walk(const T* __restrict__ in, const float* __restrict__ weights, T* _
     int first_j = peel(block, walk.tiles_across) * walk.steps * spacing;
     first_j += block;
     if (first_i >= result.patch_rows || first_j >= result.patch_columns) return;
-    const int rows = min((result.patch_rows - first_i - 1) / spacing + 1, PATCH_ROWS);
-    const int steps = min((result.patch_columns - first_j - 1) / spacing + 1, walk.steps);
-    const int count = (rows + 1) * (steps + 1);
+    const int steps = min((result.patch_columns - first_j - 1) / spacing + 1, walk.steps), count = kStops * (steps + 1);
 
-    // The result at a stop has the source at that stop ahead of it on both axes.
-    for (int item = threadIdx.x; item < 16 * count; item += blockDim.x) {
-        const int r = item / 16 % (rows + 1), n = item / 16 / (rows + 1), top = band_top + 2 * r;
+    // The result at a stop has the source at that stop ahead of it on both axes. Each thread fills in four factors.
+    for (int item = threadIdx.x; item < 4 * count; item += blockDim.x) {
+        const int r = item / 4 % kStops, n = item / 4 / kStops, top = band_top + 2 * r;
         const Cell target{first_i + (r - 1) * spacing, first_j + (n - 1) * spacing, top - 1, 0};
         const Cell origin{target.i + ahead, target.j + ahead, kStride * top - POOL, 0};
         const Averaging averaging{level, weights, norm};
-        Stop& stop = stops[item / 16];
-        stop.factors[item % 16] = averaging.factor(BACKWARD ? origin : target, item % 16);
-        if (item % 16) continue;
+        const auto children = averaging.weights_of_children(BACKWARD ? origin : target);
+        Stop& stop = stops[item / 4];
+#pragma unroll 1
+        for (int mask = item % 4; mask < 16; mask += 4) stop.factors[mask] = averaging.factor(children, mask);
+        if (item % 4) continue;
         stop.source_rows = source.has_patch(origin) ? source.rows : 0;
         const int from = max(-origin.y, 0), height = kStride * walk.groups * CELLS + POOL;
         const int to = min(stop.source_rows - origin.y, height);
         const T* const first = in + source.offset(origin);
-        stop.request = Staging<T>(stages, first, from * source.columns, to * source.columns).request(in + source.size());
-        stop.shift = misalignment(first) * sizeof(T), stop.result = result.offset(target);
-        stop.weight = averaging.weight(BACKWARD ? target : origin);
+        const Staging<T> staging(stages, first, from * source.columns, to * source.columns);
+        stop.request = staging.request(in + source.size());
+        stop.request.offset += r % STAGES * walk.stage_bytes;
+        stop.shift = r % STAGES * walk.stage_bytes + misalignment(first) * sizeof(T);
+        stop.result = out + result.offset(target), stop.result_rows = result.has_patch(target) ? result.rows : 0;
+        stop.top = top, stop.weight = averaging.weight(BACKWARD ? target : origin);
     }
+    for (int n = count + threadIdx.x; n < count + STAGES - 1; n += blockDim.x) stops[n].request = {};
     __syncthreads();
-
-    const auto request = [&](int number, int stage) {
-        if (number < count) Request<T>(stops[number].request).send(stages + stage * walk.stage_bytes);
-        end_batch();
-    };
 #pragma unroll 1
-    for (int stage = 0; stage < STAGES - 1; stage++) request(stage, stage);
+    for (int n = 0; n < STAGES - 1; n++) Request<T>(stops[n].request).send(stages), end_batch();
 
     unsigned group = threadIdx.x;
-    int x = peel(group, walk.period), number = 0, stage = 0;
+    int x = peel(group, walk.period);
     const bool busy = group < walk.groups;
     const int first_cell = busy ? group * CELLS : 0, period = walk.period.value;
     Terms left[PATCH_ROWS + 1] = {};
     for (int n = 0; n <= steps; n++, x += x + 2 < period ? 2 : 2 - period) {
         const Column column(x, first_cell, source.columns);
-        const int pitch = busy && n > 0 && within(x - 1, result.columns) ? result.columns : 0;
-        T* const first_result = out + (first_cell * pitch + x - 1);
+        // Across the end of the row, the last result has no child ahead, and the first has none behind.
+        const int result_x = x ? x - 1 : period - 1, first_result = first_cell * result.columns + result_x;
+        const bool writes = busy && n > 0 && result_x < result.columns;
         Terms above = {};
 #pragma unroll
-        for (int r = 0; r <= PATCH_ROWS; r++) {
-            if (r > rows) continue;
+        for (int r = 0; r < kStops; r++) {
+            const Stop& stop = stops[n * kStops + r];
             await_batches<STAGES - 2>();
             __syncthreads();
-            request(number + STAGES - 1, stage ? stage - 1 : STAGES - 1);
-            const Stop& stop = stops[number++];
-            const int top = band_top + 2 * r + first_cell;
-            const Terms terms = weigh(stages + stage * walk.stage_bytes + stop.shift, column, stop, level, top);
-            stage = stage + 1 < STAGES ? stage + 1 : 0;
-
-            const Terms pair = join(terms, left[r], 1);
-            if (r > 0 && pitch)
-                write_sums(join(pair, above, 2), stop, first_result + stop.result, pitch, top - 1, result.rows,
-                           {alpha, beta});
+            Request<T>((&stop)[STAGES - 1].request).send(stages), end_batch();
+            const int top = stop.top + first_cell;
+            const Terms terms = weigh(stages + stop.shift, column, stop, level, top);
+            const Terms pair = join(terms, left[r], 1, x != 0, x != 1);
+            if (r > 0 && writes) {
+                T* const first = advance(stop.result, 1, first_result);
+                write_sums(join(pair, above, 2), stop, first, result.columns, top - 1, {alpha, beta});
+            }
             left[r] = terms, above = pair;
         }
     }

@@ -7,7 +7,7 @@
 #include "include/averaging.cuh"
 #include "include/bands.cuh"
 
-extern "C" __global__ void __launch_bounds__(MAX_THREADS, RESIDENT_BLOCKS)
+extern "C" __global__ void __maxnreg__(REGISTERS)
 aggregate_backward_bands(const T* __restrict__ dupper, const T* __restrict__ lower, const float* __restrict__ weights,
                          T* __restrict__ out, Sum alpha, Sum beta, Sum norm, int* masked, int looking,
                          const __grid_constant__ Level level, const __grid_constant__ Bands bands) {
@@ -31,7 +31,9 @@ aggregate_backward_bands(const T* __restrict__ dupper, const T* __restrict__ low
 #pragma unroll
     for (int c = 0; c < 4; c++) parents[c].load(dupper, level.upper, level.parent(winners.cell, c));
     const Averaging averaging{level, weights, norm};
-    for (int n = threadIdx.x; n < 64; n += blockDim.x) factors[n] = averaging.factor(level.parent(patch, n / 16), n % 16);
+    const Sum weight = averaging.weight(patch);
+    for (int n = threadIdx.x; n < 64; n += blockDim.x)
+        factors[n] = averaging.factor(level.parent(patch, n / 16), n % 16);
     await_batches();
     __syncthreads();
 
@@ -61,7 +63,6 @@ aggregate_backward_bands(const T* __restrict__ dupper, const T* __restrict__ low
     for (int i = (owned.begin & -kPiece) + threadIdx.x * kPiece; i < owned.end; i += blockDim.x * kPiece)
         store_shared<kPiece>(sums + i, {});
     __syncthreads();
-    const Sum weight = averaging.weight(patch);
     Sum* const top = sums + owned.begin - volume.columns;
     winners.scatter([&](unsigned i, int k) { top[i] += weight * gradients[k]; });
     owned.cover([&](int i, auto width) {
@@ -69,7 +70,7 @@ aggregate_backward_bands(const T* __restrict__ dupper, const T* __restrict__ low
         Sum values[n];
 #pragma unroll
         for (int done = 0; done < n; done += piece) widen<Sum, piece>(load<piece>(sums + i + done), values + done);
-        Blend<T>{alpha, beta}.write<n>(owned.global + i, values);
+        store_global<n>(owned.global + i, Blend<T>{alpha, beta}.mix<n>(owned.global + i, values));
     });
 }
 

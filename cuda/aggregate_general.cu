@@ -25,7 +25,9 @@ __device__ __forceinline__ bool has_value(const T* lower, const Volume& volume, 
 
 extern "C" __global__ void sum_weights(const float* __restrict__ weights, float* __restrict__ totals,
                                        const __grid_constant__ Level level, const Axes axes) {
-    axes.for_each([&](Index n, const Cell& patch) { totals[n] = Averaging{level, weights}.weight_of_children(patch); });
+    axes.for_each([&](Index n, const Cell& patch) {
+        totals[n] = Averaging::add(Averaging{level, weights}.weights_of_children(patch));
+    });
 }
 
 extern "C" __global__ void aggregate_gather(const T* __restrict__ lower, const float* __restrict__ weights,
@@ -39,8 +41,9 @@ extern "C" __global__ void aggregate_gather(const T* __restrict__ lower, const f
             const Cell child = level.child(cell, c);
             if (!has_value(lower, level.lower, child)) continue;
             mask |= 1 << c;
-            sum += averaging.weight(child) *
-                   (POOL ? find_winner<Nan::wins>(lower, level.lower, child).value : Sum(lower[level.lower.offset(child)]));
+            const Sum weight = averaging.weight(child);
+            if (POOL) sum += weight * find_winner<Nan::wins>(lower, level.lower, child).value;
+            else sum += weight * Sum(lower[level.lower.offset(child)]);
         }
         upper[n] = T(scaled(sum, averaging.factor(cell, mask)));
     });

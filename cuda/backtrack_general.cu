@@ -15,7 +15,7 @@ struct Tiles {
     Divisor across, down, patch_columns;
 
     __device__ __forceinline__ int side_bytes() const { return across.value > 1 ? 2 * (rows + 1) : 0; }
-    __device__ __forceinline__ int edge_bytes() const { return side_bytes() + (down.value > 1 ? 2 * (columns + 1) : 0); }
+    __device__ __forceinline__ int edge_bytes() const { return side_bytes() + (down.value > 1) * 2 * (columns + 1); }
 
     // Where the winner of a cell is saved, or -1 if it is not on an edge.
     __device__ __forceinline__ int edge_slot(int r, int s) const {

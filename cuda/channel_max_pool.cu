@@ -1,7 +1,7 @@
 // The maximum over all channels and a square window, and its index.
 //
-// The channels are dealt into chunks, like cards, so that a small batch still fills the device. With more than one, each
-// chunk leaves a candidate for every cell, and `pick_candidates` chooses among them.
+// The channels are dealt into chunks, like cards, so that a small batch still fills the device. With more than one,
+// each chunk leaves a candidate for every cell, and `pick_candidates` chooses among them.
 #include "include/maxima.cuh"
 #include "include/windows.cuh"
 
@@ -45,8 +45,8 @@ struct Results {
     }
 };
 
-// A block owns one chunk of the windows in `cell_rows` rows of cells. A thread takes the maximum of one vector through the
-// chunk's channels, which the plan makes equally aligned, and then that of one window in shared memory.
+// A block owns one chunk of the windows in `cell_rows` rows of cells. A thread takes the maximum of one vector through
+// the chunk's channels, which the plan makes equally aligned, and then that of one window in shared memory.
 extern "C" __global__ void __launch_bounds__(512, 2)
 pool_channel_bands(const T* __restrict__ x, T* maxima, long long* indices, Candidate* candidates,
                    const __grid_constant__ Pooling p, int cell_rows, int capacity, const Divisor bands) {
@@ -119,7 +119,8 @@ extern "C" __global__ void pool_channel_windows(const T* __restrict__ x, T* maxi
     for (Index job = thread_index() / 32; job < p.cells * p.chunks.value; job += Index(gridDim.x) * blockDim.x / 32) {
         Index image = job;
         const Index chunk = peel(image, p.chunks), cell = image;
-        const Index left = peel(image, w.cell_columns) * w.stride.value, top = peel(image, w.cell_rows) * w.stride.value;
+        const Index left = peel(image, w.cell_columns) * w.stride.value;
+        const Index top = peel(image, w.cell_rows) * w.stride.value;
         Candidate best;
         for (Index n = threadIdx.x % 32; n < p.channels_in(chunk) * w.size.value * w.size.value; n += 32) {
             Index turn = n;
@@ -139,7 +140,8 @@ extern "C" __global__ void pool_channel_windows(const T* __restrict__ x, T* maxi
 
 // A thread owns one cell.
 extern "C" __global__ void pick_candidates(const T* __restrict__ x, T* maxima, long long* indices,
-                                           const Candidate* __restrict__ candidates, const __grid_constant__ Pooling p) {
+                                           const Candidate* __restrict__ candidates,
+                                           const __grid_constant__ Pooling p) {
     const Index cell = thread_index();
     if (cell >= p.cells) return;
     Candidate best;

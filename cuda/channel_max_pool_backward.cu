@@ -27,7 +27,7 @@ __device__ __forceinline__ Sum gradient_at(const T* dy, const GIVEN_INDEX* indic
 extern "C" __global__ void clear_gradient(T* dx, Index count, int each) {
     const Index first = Index(blockIdx.x) * each;
     const Staging<T> range(nullptr, dx + first, 0, min(Index(each), count - first));
-    range.cover([&](int i, auto width) { store<decltype(width)::value>(range.global + i, {}); });
+    range.cover([&](int i, auto width) { store_global<decltype(width)::value>(range.global + i, {}); });
 }
 
 // A thread owns one cell. Windows that share a winner all write the same sum.
@@ -54,6 +54,6 @@ extern "C" __global__ void blend_gradient(const T* __restrict__ dy, const GIVEN_
             const Index index = peel(image, image_size);
             sums[e] = gradient_at(dy, indices, w, image, index);
         }
-        Blend<T>{alpha, beta}.write<n>(range.global + i, sums);
+        store_global<n>(range.global + i, Blend<T>{alpha, beta}.mix<n>(range.global + i, sums));
     });
 }

@@ -16,14 +16,17 @@ struct Merge {
 };
 
 // Products are rounded before they are added, as NumPy's are, so that both agree at every boundary.
-__device__ __forceinline__ double dot(double a, double x, double b, double y) { return __dmul_rn(a, x) + __dmul_rn(b, y); }
+__device__ __forceinline__ double dot(double a, double x, double b, double y) {
+    return __dmul_rn(a, x) + __dmul_rn(b, y);
+}
 
 // The row or column of `corres` in the middle of the block of candidates.
 __device__ __forceinline__ long long middle(const double* map, double x, double y, long long side) {
     return (long long)fmin(fmax(0.5001 + (dot(map[0], x, map[1], y) + map[2]) / 4, -2.0), side + 1.0);
 }
 
-extern "C" __global__ void merge_matches(const Record* __restrict__ corres, Record* __restrict__ merged, const Merge m) {
+extern "C" __global__ void merge_matches(const Record* __restrict__ corres, Record* __restrict__ merged,
+                                         const Merge m) {
     const Index cell = thread_index();
     if (cell >= m.count) return;
     Index row = cell;

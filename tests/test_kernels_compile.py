@@ -56,7 +56,7 @@ def test_plans_fit_cards_with_less_shared_memory(kilobytes):
 
 def test_declared_cases_reach_every_kernel():
     texts = [path.read_text() for path in KERNEL_FOLDER.glob("*.cu") if path.name != "benchmark.cu"]
-    kernels = {name for text in texts for name in re.findall(r"__global__ void (?:__launch_bounds__.*\s)?(\w+)", text)}
+    kernels = {name for text in texts for name in re.findall(r"__global__ void (?:__\w+__\(.*\s)?(\w+)", text)}
     assert kernels == {launch.kernel for launch in LAUNCHES}
 
 

@@ -5,10 +5,24 @@ from pathlib import Path
 
 import pytest
 
-from pycudaops import Argsort, GaussianPool, NearestUpsample
+from pycudaops import (
+    Aggregate,
+    Argsort,
+    Backtrack,
+    ChannelMaxPool,
+    GaussianPool,
+    MergeMatches,
+    NearestUpsample,
+    RadialMask,
+)
 from pycudaops.legacy import GaussianPoolCPU, GaussianPoolGPU
 
 STORED = {
+    "Aggregate-0.1.0": Aggregate(3, norm=0.5, pool=False),
+    "Backtrack-0.1.0": Backtrack(2, exclude_borders=False),
+    "ChannelMaxPool-0.1.0": ChannelMaxPool(3, 2),
+    "MergeMatches-0.1.0": MergeMatches(2, 3),
+    "RadialMask-0.1.0": RadialMask(2.5, strength=0.75),
     "Argsort-0.1.0": Argsort(5, descending=True),
     "GaussianPool-0.1.0": GaussianPool(
         (3, 4),

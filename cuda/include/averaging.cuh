@@ -13,18 +13,26 @@ struct Averaging {
     __device__ __forceinline__ Sum weight(const Cell& lower) const {
         return !level.lower.has_patch(lower) ? 0 : weights ? weights[level.lower.patch(lower)] : 1;
     }
-    __device__ __forceinline__ Sum weight_of_children(const Cell& upper, unsigned mask = 15) const {
+    __device__ __forceinline__ Values<Sum, 4> weights_of_children(const Cell& upper) const {
+        return {weight(level.child(upper, 0)), weight(level.child(upper, 1)), weight(level.child(upper, 2)),
+                weight(level.child(upper, 3))};
+    }
+    static __device__ __forceinline__ Sum add(const Values<Sum, 4>& weights, unsigned mask = 15) {
         Sum total = 0;
 #pragma unroll
         for (int c = 0; c < 4; c++)
-            if (mask >> c & 1) total += weight(level.child(upper, c));
+            if (mask >> c & 1) total += weights.at[c];
         return total;
     }
     // One over the divisor of a cell whose children in `mask` have values, or 0 if that divisor is 0.
+    __device__ __forceinline__ Sum factor(const Values<Sum, 4>& weights, unsigned mask) const {
+        const Sum total = add(weights), present = add(weights, mask);
+        if (present == 0) return norm == 0 && total != 0 ? 1 / total : 0;
+        if constexpr (sizeof(T) == 2) return __fdividef(__powf(__fdividef(total, present), norm), total);
+        else return 1 / (present < total ? total * pow(present / total, norm) : total);
+    }
     __device__ __forceinline__ Sum factor(const Cell& upper, unsigned mask) const {
-        const Sum total = weight_of_children(upper), present = weight_of_children(upper, mask);
-        const Sum divisor = present < total ? total * pow(present / total, norm) : total;
-        return divisor != 0 ? 1 / divisor : 0;
+        return factor(weights_of_children(upper), mask);
     }
 };
 

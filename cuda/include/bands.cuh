@@ -1,7 +1,7 @@
 // Adds to the winners of the windows in a band of a lower map, in shared memory.
 //
-// A thread owns 2 * CELLS rows of two columns. Windows overlap by one row and one column, so CELLS + 1 windows can choose
-// a position in those rows. The thread searches them all, which leaves only the column to its left to take turns on.
+// A thread owns 2 * CELLS rows of two columns. Windows overlap by one row and one column, so CELLS + 1 windows can
+// choose a position in those rows. The thread searches them all, so it takes turns only on the column to its left.
 #pragma once
 #include "pyramid.cuh"
 #include "staging.cuh"
@@ -16,11 +16,13 @@ struct Bands {
 
     // Both begin at the row above the band.
     template <class Element>
-    __device__ __forceinline__ Staging<Element> searched(void* memory, const Element* map, const Volume& v, int band) const {
+    __device__ __forceinline__ Staging<Element> searched(void* memory, const Element* map, const Volume& v,
+                                                         int band) const {
         return part(memory, map, v, band, band ? 0 : 1, rows() + 3);
     }
     template <class Element>
-    __device__ __forceinline__ Staging<Element> owned(void* memory, const Element* map, const Volume& v, int band) const {
+    __device__ __forceinline__ Staging<Element> owned(void* memory, const Element* map, const Volume& v,
+                                                      int band) const {
         return part(memory, map, v, band, 1, rows() + 1);
     }
 
@@ -86,8 +88,8 @@ struct Winners {
         }
     }
 
-    // Calls add(offset in the band, k) for each window k whose winner is in this thread's rows. No two threads are given
-    // one offset at once, and the order is always the same. The whole block calls this, and leaves at a barrier.
+    // Calls add(offset in the band, k) for each window k whose winner is in this thread's rows. No two threads are
+    // given one offset at once, and the order is always the same. The whole block calls this, and leaves at a barrier.
     template <class Add>
     __device__ __forceinline__ void scatter(Add add) const {
 #pragma unroll
@@ -113,15 +115,15 @@ struct Parents {
 
     __device__ __forceinline__ void load(const Element* upper, const Volume& volume, const Cell& first) {
         const bool exists = volume.has_patch(first) && within(first.x, volume.columns);
-        const Element* const top = exists ? upper + volume.offset(first) : reinterpret_cast<const Element*>(&kZero);
+        const Element* parent = exists ? upper + volume.offset(first) : reinterpret_cast<const Element*>(&kZero);
         const int pitch = exists ? volume.columns : 0;
         if (all_within(first.y, CELLS + 1, volume.rows)) {
 #pragma unroll
-            for (int k = 0; k <= CELLS; k++) bits[k] = load_input<1>(advance(top, k, pitch));
+            for (int k = 0; k <= CELLS; k++, parent = advance(parent, 1, pitch)) bits[k] = load_input<1>(parent);
         } else {
 #pragma unroll
-            for (int k = 0; k <= CELLS; k++)
-                bits[k] = load_input<1>(advance(top, k, pitch), within(first.y + k, volume.rows));
+            for (int k = 0; k <= CELLS; k++, parent = advance(parent, 1, pitch))
+                bits[k] = load_input<1>(parent, within(first.y + k, volume.rows));
         }
     }
     __device__ __forceinline__ Element operator[](int k) const { return reinterpret<Element>(bits[k]); }

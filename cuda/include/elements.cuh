@@ -61,6 +61,16 @@ __device__ __forceinline__ void store_shared(Element* to, Bits<Element, N> bits)
         *reinterpret_cast<Bits<Element, N>*>(to) = bits;
 }
 
+// And it splits those to global memory where a kernel did the aligning itself.
+template <int N, class Element>
+__device__ __forceinline__ void store_global(Element* to, Bits<Element, N> bits) {
+#ifdef __CUDA_ARCH__
+    __stwb(reinterpret_cast<Bits<Element, N>*>(to), bits);
+#else
+    store<N>(to, bits);
+#endif
+}
+
 // Returns from + steps * stride, for a constant `steps`, in one instruction. Left to itself, nvcc takes two, and keeps
 // every multiple of the stride in a pair of registers.
 template <class Element>
@@ -126,6 +136,11 @@ struct Blend {
 
     template <int N>
     __device__ __forceinline__ void write(Element* out, const SumOf<Element>* result) const {
+        store<N>(out, mix<N>(out, result));
+    }
+
+    template <int N>
+    __device__ __forceinline__ Bits<Element, N> mix(const Element* out, const SumOf<Element>* result) const {
 #if BLEND
         SumOf<Element> mixed[N] = {};
         if (beta != 0) widen<Element, N>(load<N>(out), mixed);
@@ -133,6 +148,6 @@ struct Blend {
         for (int i = 0; i < N; i++) mixed[i] = alpha * result[i] + beta * mixed[i];
         result = mixed;
 #endif
-        store<N>(out, round_to<Element, N>(result));
+        return round_to<Element, N>(result);
     }
 };

@@ -33,5 +33,5 @@ __device__ __forceinline__ Element greatest(Element a, Element b, Element c) {
 // Whether `value` is the `maximum` of a set that holds it.
 template <Nan nan, class Element>
 __device__ __forceinline__ bool attains(Element value, Element maximum) {
-    return (value == maximum) | (nan == Nan::wins && value != value);
+    return value == maximum || (nan == Nan::wins && value != value);
 }

@@ -12,7 +12,9 @@ struct Cell {
 };
 
 // Whether all of the `count` numbers from `first` are in [0, limit).
-__device__ __forceinline__ bool all_within(int first, int count, int limit) { return first >= 0 && first + count <= limit; }
+__device__ __forceinline__ bool all_within(int first, int count, int limit) {
+    return first >= 0 && first + count <= limit;
+}
 __device__ __forceinline__ bool within(Offset n, Offset count) { return Index(n) < Index(count); }
 
 struct Volume {

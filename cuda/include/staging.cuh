@@ -5,7 +5,7 @@
 #pragma once
 #include "elements.cuh"
 
-// Starts to copy one vector. From sm_80 that needs no registers and does not wait, so a thread's are all in flight at once.
+// Starts to copy one vector. From sm_80 that needs no registers and does not wait, so many are in flight at once.
 __device__ __forceinline__ void request_vector(void* to, const void* from) {
 #if __CUDA_ARCH__ >= 800
     const unsigned address = __cvta_generic_to_shared(to);
@@ -41,19 +41,20 @@ struct Width {
     static constexpr int value = N;
 };
 
-// A copy into shared memory: whole vectors, and then `tail` elements. The whole block sends it.
+// A copy into shared memory, between addresses that are aligned. The whole block sends it.
 template <class T>
 struct alignas(16) Request {
     const char* from;
-    unsigned bytes : 28, tail : 4;
+    unsigned bytes;
     unsigned offset;  // in bytes, of where it goes
 
     __device__ __forceinline__ void send(void* memory) const {
         char* const to = static_cast<char*>(memory) + offset;
+        unsigned i = 16 * threadIdx.x;
 #pragma unroll 1
-        for (unsigned i = 16 * threadIdx.x; i < bytes; i += 16 * blockDim.x) request_vector(to + i, from + i);
-        if (threadIdx.x < tail)
-            reinterpret_cast<T*>(to + bytes)[threadIdx.x] = reinterpret_cast<const T*>(from + bytes)[threadIdx.x];
+        for (; i + 16 <= bytes; i += 16 * blockDim.x) request_vector(to + i, from + i);
+#pragma unroll 1
+        for (; i < bytes; i += sizeof(T)) *reinterpret_cast<T*>(to + i) = *reinterpret_cast<const T*>(from + i);
     }
 };
 
@@ -78,8 +79,8 @@ struct Staging {
     __device__ __forceinline__ Request<T> request(const T* limit) const {
         const int first = begin & -width, rounded = (end + width - 1) & -width;
         const int count = begin >= end ? 0 : (global + rounded <= limit ? rounded : end) - first;
-        return {reinterpret_cast<const char*>(global + first), 16u * (count / width), unsigned(count % width),
-                unsigned(first * sizeof(T))};
+        constexpr unsigned size = sizeof(T);
+        return {reinterpret_cast<const char*>(global + first), count * size, first * size};
     }
 
     // The whole block calls the rest.

@@ -1,4 +1,4 @@
-// Square windows that step over (channels, rows, columns) arrays, and span every channel. Each has one cell of a result.
+// Square windows that step over (channels, rows, columns) arrays, and span every channel. Each has a result's cell.
 #pragma once
 #include "divide.cuh"
 

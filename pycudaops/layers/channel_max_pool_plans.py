@@ -13,8 +13,8 @@ _CANDIDATE_BYTES = 16
 _SCRATCH_SHARE = 0.04  # of the input
 _MOST_CHUNKS = 512
 _BAND_VECTORS = 256
-_BLOCKS = 48  # for each multiprocessor, which makes the last wave a small part of the time
-_AHEAD = 4
+_BLOCKS = 16  # for each multiprocessor, which makes the last wave a small part of the time
+_AHEAD = 8
 
 
 def plan_forward(windows: Windows, operands: Operands) -> Plan:

@@ -24,7 +24,7 @@ class _Mask(NamedTuple):
     def apply(self, corr: Array, targets: Array) -> Array:
         wide = sum_type(corr.dtype)
         masked, radius_squared = corr.astype(wide), wide.type(self.radius * self.radius)
-        y, x = np.indices(corr.shape[2:], wide, sparse=True)
+        y, x = np.arange(corr.shape[2], dtype=wide)[:, None], np.arange(corr.shape[3], dtype=wide)
         for rows in slabs(corr.shape):
             d2 = (x - targets[rows, :, :1, None]) ** 2 + (y - targets[rows, :, 1:, None]) ** 2
             outside = 1 - min(self.strength, 1) + min(self.strength, 1) * radius_squared / d2

@@ -20,6 +20,8 @@
 #define __shared__ thread_local  // Static at block scope, and still legal after `extern`.
 #undef __launch_bounds__
 #define __launch_bounds__(...)
+#undef __maxnreg__
+#define __maxnreg__(...)
 #undef __grid_constant__
 #define __grid_constant__
 
@@ -189,6 +191,8 @@ inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a 
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
     return (unsigned __int128)a * b >> 64;
 }
+inline float __fdividef(float a, float b) { return a / b; }
+#define __powf powf  // The C library has taken that name.
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline double __dmul_rn(double a, double b) { return a * b; }
 template <class T>

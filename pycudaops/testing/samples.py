@@ -45,10 +45,10 @@ class Pattern:
 
 
 class Sample(NamedTuple):
-    """What result number `result` must hold, from `index` of its leading axes."""
+    """What result number `result` must hold, from `start` of its leading axes."""
 
     result: int
-    index: Shape
+    start: Shape
     expected: Array
 
 

@@ -2,13 +2,16 @@
 
 import pytest
 
-from pycudaops import Argsort, GaussianPool, NearestUpsample
-from pycudaops.layers import image, nearest_upsample
+from pycudaops import Aggregate, Argsort, ChannelMaxPool, GaussianPool, NearestUpsample, RadialMask
+from pycudaops.layers import image, nearest_upsample, radial_mask
 from pycudaops.layers.pooling import fast, general
 from pycudaops.runtime.context import Context
 from pycudaops.testing.cases import both_passes
 from pycudaops.testing.compare import compare, generator_for
+from pycudaops.testing.declarations import aggregate, backtrack, channel_max_pool
+from pycudaops.testing.declarations import radial_mask as masks
 from pycudaops.testing.declarations.argsort import scatter_case, sort_case
+from pycudaops.testing.samples import check_samples
 from pycudaops.testing.selftest import run_case
 
 
@@ -25,6 +28,22 @@ def test_wide_indices(monkeypatch, request, gpu_name, layer):
     request.addfinalizer(image._plan.cache_clear)
     for case in both_passes(layer, (2, 16, 9, 11)):
         assert run_case(case, emulate=gpu_name is None) <= 1
+
+
+def test_radial_mask_with_wide_indices(monkeypatch, gpu_name):
+    monkeypatch.setattr(radial_mask, "needs_wide_index", lambda *counts: True)
+    assert run_case(masks.mask_case(RadialMask(3), "fprop", (3, 4, 9, 11)), emulate=gpu_name is None) <= 1
+
+
+def volumes_past_two_to_the_32():
+    """Each kernel of the pyramid: the fast ones, and the general ones on maps too wide for those."""
+    for shape in ((150, 147, 385, 513), (97, 100, 211, 2101)):
+        yield from aggregate.rows_for(Aggregate(1), shape, "float16")
+        yield from aggregate.rows_for(Aggregate(2, pool=False), shape, "float16")
+        yield backtrack.row_for(1, shape, "float16")
+    yield from masks.rows_for((150, 147, 385, 513), "float16")
+    for shape in ((1, 22050, 385, 513), (3, 7350, 385, 513), (2, 2000, 131, 8201)):
+        yield from channel_max_pool.rows_for(ChannelMaxPool(4), shape, "float16")
 
 
 def test_more_than_two_to_the_32_elements(gpu):
@@ -49,3 +68,7 @@ def test_more_than_two_to_the_32_elements(gpu):
             for i, result in enumerate(expected):
                 assert compare(gpu.download(gpu.window(outs[i], period * result.size, result.shape)), result) <= 1, case
         del outs
+    for row in volumes_past_two_to_the_32():
+        arrays, outs = check_samples(row.case, row.sampler)
+        assert max(array.size for array in arrays + outs) > 2**32
+        del arrays, outs

@@ -15,6 +15,7 @@ from pycudaops.layers.pooling.problem import Problem
 
 _SECTOR_BYTES = 32
 _SLICE = 32  # channels
+_SMALL_MAP = 5  # windows down a map that makes one band
 _MAX_THREADS = 256
 
 
@@ -94,6 +95,8 @@ def _tiled(problem: Problem) -> Tiling | None:
         stage_in &= stage_out
     else:
         stage_out = unit_stride and (out_width < 4 if stage_in else out_width == 1 < in_width)
+        # Single elements of rows shorter than a sector reach the cache as a request for each row.
+        stage_out |= itemsize == 2 and out_width == 1 and row_bytes < _SECTOR_BYTES and problem.across.stride <= 3
     stage_out &= not problem.operands.blend  # Blending needs the sums before they are rounded.
     staged = _whole(problem, stage_in, stage_out) if stage_in or stage_out else None
     return staged or _whole(problem, False, False)
@@ -104,7 +107,9 @@ def _whole(problem: Problem, stage_in: bool, stage_out: bool) -> Tiling | None:
     in_width, out_width = problem.access_widths(4, 4)
     in_width, out_width = 4 if stage_in else in_width, 4 if stage_out else out_width
     flat_width = out_width if across_first(problem) else in_width
-    channels = inner if inner <= 4 and min(out_width, flat_width) > 1 else _channel_width(problem)
+    # Spreading three channels at once makes runs so long that few threads have one.
+    together = inner <= 4 and min(out_width, flat_width) > 1 and not (across_first(problem) and inner == 3)
+    channels = inner if together else _channel_width(problem)
 
     # Runs across make vectors in shared memory, but not so long that a warp's narrow stores lie far apart.
     if across_first(problem):
@@ -127,7 +132,9 @@ def _whole(problem: Problem, stage_in: bool, stage_out: bool) -> Tiling | None:
     ahead = 3 if stage_in else 6 if across_first(problem) else 12 if flat_width > 1 else 24
     roomy = channels > 1 or problem.operands.dtype.itemsize == 8 or weights.reach(problem.down) > 0
     resident_blocks = 2 if roomy else 4 if overlap <= 2 or flat_width == 1 or stage_in else 3
-    tiling = Tiling(channels, _run_y(problem, runs), run_x, ahead, resident_blocks, flat_width=flat_width)
+    windows_down, _ = count_runs(problem, 1, 1)
+    run_y = windows_down if inner <= 4 and windows_down <= _SMALL_MAP else _run_y(problem, runs)
+    tiling = Tiling(channels, run_y, run_x, ahead, resident_blocks, flat_width=flat_width)
     return _fit(problem, tiling._replace(staged_in=stage_in, staged_out=stage_out), budget=48 * 1024)
 
 

@@ -12,14 +12,14 @@ from pycudaops.layers.pyramid.blocks import Tuning, arrange, counts_fit, pack_ba
 from pycudaops.layers.pyramid.level import Level
 
 
-def walk_tuning(level: Level, itemsize: int) -> Tuning:
-    if level.pool:
-        return Tuning(cells=8, threads=320, resident_blocks=2, patch_rows=3, stages=4, steps=16)
-    return Tuning(cells=8, threads=320, resident_blocks=2, patch_rows=4, stages=6, steps=16)
+def walk_tuning(pool: bool, itemsize: int) -> Tuning:
+    if pool:
+        return Tuning(cells=4, threads=320, registers=64, patch_rows=3, stages=4 if itemsize == 2 else 2, steps=12)
+    return Tuning(cells=8, threads=160, registers=96, patch_rows=3, stages=4, steps=12)
 
 
-def band_tuning(level: Level, itemsize: int) -> Tuning:
-    return Tuning(cells=8, threads=320, resident_blocks=2)
+def band_tuning(itemsize: int) -> Tuning:
+    return Tuning(cells=8, threads=288, registers=56 if itemsize == 2 else 64)
 
 
 class _Call(NamedTuple):
@@ -50,13 +50,13 @@ class _Call(NamedTuple):
 def _walk(call: _Call, backward: bool) -> Launch | None:
     level, dtype = call.level, call.operands.dtype
     source, result = (level.upper, level.lower) if backward else (level.lower, level.upper)
-    tuning, spacing, period = walk_tuning(level, dtype.itemsize), level.a + level.b, level.valued[1] + 1
-    if not counts_fit(level):
+    tuning, spacing, period = walk_tuning(level.pool, dtype.itemsize), level.a + level.b, level.valued[1]
+    if period < 2 or not counts_fit(level):
         return None
     (phases_down, down), (phases_across, across) = ((min(spacing, n), ceil_div(n, spacing)) for n in result[:2])
     tiles_down, tiles_across = ceil_div(down, tuning.patch_rows), ceil_div(across, tuning.steps)
     steps = ceil_div(across, tiles_across)
-    stops = (tuning.patch_rows + 1) * (steps + 1) * round_up(32 + 17 * sum_type(dtype).itemsize, 16)
+    stops = (tuning.patch_rows + 1) * (steps + 2) * round_up(40 + 17 * sum_type(dtype).itemsize, 16)
 
     def stage(groups: int) -> int:
         rows = groups * tuning.cells
@@ -90,7 +90,7 @@ def plan_forward(level: Level, norm: float, operands: Operands) -> Plan:
 
 def _bands(call: _Call, lower: Slot | int, masked: Slot) -> list[Launch]:
     level, dtype, blend = call.level, call.operands.dtype, call.operands.blend
-    tuning, (down, across), sum_bytes = band_tuning(level, dtype.itemsize), level.valued, sum_type(dtype).itemsize
+    tuning, (down, across), sum_bytes = band_tuning(dtype.itemsize), level.valued, sum_type(dtype).itemsize
 
     def shared_bytes(groups: int) -> int:
         rows, width = 2 * groups * tuning.cells, level.lower[3]

@@ -14,13 +14,13 @@ _UPPER, _LOWER, _EDGES = Slot(0), Slot(2), Slot(5)
 _TILE_SIDE = 32  # cells
 
 
-def band_tuning(level: Level, itemsize: int) -> Tuning:
-    return Tuning(cells=8, threads=320, resident_blocks=3)
+def band_tuning(itemsize: int) -> Tuning:
+    return Tuning(cells=6, threads=320, registers=64) if itemsize == 2 else Tuning(cells=8, threads=320, registers=96)
 
 
 def _bands(level: Level, margin: int, operands: Operands) -> Plan | None:
     dtype, maps, (down, across) = operands.dtype, prod(level.lower[:2]), level.upper[2:]
-    tuning = band_tuning(level, dtype.itemsize)
+    tuning = band_tuning(dtype.itemsize)
     # A block takes a whole map, so a few large ones would leave most of the device idle.
     if not counts_fit(level) or (4 * maps < operands.limits.multiprocessors and down * across > 16 * _TILE_SIDE**2):
         return None

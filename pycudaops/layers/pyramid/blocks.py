@@ -5,12 +5,13 @@ from collections.abc import Callable
 from math import prod
 from typing import NamedTuple
 
-from pycudaops.core.elements import FLOAT_TYPES, DType
+from pycudaops.core.elements import FLOAT_TYPES, DType, sum_type
 from pycudaops.core.magic import divisor
 from pycudaops.core.plan import VECTOR_BYTES, Limits, ceil_div, needs_wide_index, round_up
 from pycudaops.layers.pyramid.level import Level
 
 _MAX_THREADS = 1024
+_REGISTERS = 65536  # in a multiprocessor
 
 
 class Tuning(NamedTuple):
@@ -18,7 +19,7 @@ class Tuning(NamedTuple):
 
     cells: int  # down each thread's column
     threads: int  # in a block, unless one row takes more
-    resident_blocks: int  # of that many threads on each multiprocessor, which caps the registers
+    registers: int  # for each thread, at most. float64 gets twice as many.
     patch_rows: int = 0  # of results, in a walk
     stages: int = 0  # bands in flight, and the one in use
     steps: int = 0  # along a walk
@@ -52,12 +53,12 @@ def arrange(
     def lanes(groups: int) -> float:
         return ceil_div(down, groups * tuning.cells) * (round_up(groups * across, 32) + 16)
 
-    room = limits.shared_bytes // tuning.resident_blocks
+    registers = tuning.registers * sum_type(dtype).itemsize // 4
+    room = limits.shared_bytes // max(_REGISTERS // (registers * tuning.threads), 1)
     groups = min((n for n in range(tuning.threads // across, 1, -1) if shared_bytes(n) <= room), key=lanes, default=1)
     threads = round_up(groups * across, 32)
-    bounds = (tuning.threads, tuning.resident_blocks) if threads <= tuning.threads else (_MAX_THREADS, 1)
-    defines: dict[str, int | str] = {"ELEMENT": FLOAT_TYPES[dtype.name], "CELLS": tuning.cells}
-    defines["MAX_THREADS"], defines["RESIDENT_BLOCKS"] = bounds
+    registers = min(registers, _REGISTERS // round_up(threads, 128) // 8 * 8)
+    defines: dict[str, int | str] = {"ELEMENT": FLOAT_TYPES[dtype.name], "CELLS": tuning.cells, "REGISTERS": registers}
     return Blocks(groups, threads, shared_bytes(groups), defines)
 
 

@@ -20,7 +20,7 @@ def merge_case(layer: MergeMatches, blocks: Shape, cells: Shape, scale: float = 
 
     def inputs(rng: np.random.Generator) -> list[Array]:
         corres, merged = (rng.integers(20, size=(*shape, 6)).astype(np.float32) for shape in (blocks, cells))
-        points = 4 * np.stack(np.indices(blocks)[::-1], axis=-1) + rng.integers(-3, 8, size=(*blocks, 2))
+        points = 4 * np.moveaxis(np.indices(blocks)[::-1], 0, -1) + rng.integers(-3, 8, size=(*blocks, 2))
         corres[..., layer.offset : layer.offset + 2] = points @ turn.T + shift
         corres[rng.random(corres.shape) < 0.02] = np.nan
         return [corres, merged]
