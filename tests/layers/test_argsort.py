@@ -110,7 +110,7 @@ def test_out_is_a_pair_that_is_returned_and_must_not_overlap(side):
     with pytest.raises(ValueError, match="out overlaps x"):
         Argsort().fprop(x, out=(x, out[1]))
     shared = np.zeros(2, np.float32)
-    with pytest.raises(ValueError, match="or itself"):
+    with pytest.raises(ValueError, match="out overlaps itself"):
         Argsort().fprop(np.ones(2, np.float32), out=(shared, shared.view(np.int32)))
 
 
