@@ -1,5 +1,5 @@
 // Aggregate, for maps whose rows fit in a block. With BACKWARD it is the gradient without pooling, which is the same
-// sum with the volumes swapped.
+// sum with the volumes swapped. RECTIFY is for the matcher.
 //
 // Every source map feeds four result maps, so a block walks along PATCH_ROWS + 1 rows of source patches, a + b apart,
 // and writes the PATCH_ROWS rows of results between them. From one patch to the next, the cells that are added together
@@ -114,6 +114,10 @@ __device__ __forceinline__ void write_sums(Terms sums, const Stop& stop, T* cell
 #pragma unroll
         for (int k = 0; k < CELLS; k++) sums.at[k] = scaled(sums.at[k], stop.factors[sums.present >> 4 * k & 15]);
     }
+#if RECTIFY
+#pragma unroll
+    for (int k = 0; k < CELLS; k++) sums.at[k] = rectify(sums.at[k]);
+#endif
     if (all_within(top, CELLS, stop.result_rows)) {
 #pragma unroll
         for (int k = 0; k < CELLS; k++, cell = advance(cell, 1, pitch)) blend.write<1>(cell, sums.at + k);

@@ -45,7 +45,8 @@ extern "C" __global__ void aggregate_gather(const T* __restrict__ lower, const f
             if (POOL) sum += weight * find_winner<Nan::wins>(lower, level.lower, child).value;
             else sum += weight * Sum(lower[level.lower.offset(child)]);
         }
-        upper[n] = T(scaled(sum, averaging.factor(cell, mask)));
+        sum = scaled(sum, averaging.factor(cell, mask));
+        upper[n] = T(RECTIFY ? Sum(rectify(sum)) : sum);
     });
 }
 

@@ -5,10 +5,11 @@ import importlib.util
 import json
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 from rich import box
@@ -75,6 +76,39 @@ def info() -> None:
         click.echo(f"{part:<15}" + finding.replace("\n", "\n" + " " * 15))
 
 
+@main.command()
+@click.argument("a", type=click.Path(path_type=Path))
+@click.argument("b", type=click.Path(path_type=Path))
+@click.option(
+    "-o",
+    "--output",
+    "outputs",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    help="A .txt, .npz, .flo or .png file to write. May be repeated. Without it, the text goes to standard output.",
+)
+@click.option("--downscale", default=2, show_default=True, help="Match at the size divided by this whole factor.")
+@click.option("--max-scale", default=1.0, show_default=True, help="Search over zooms up to this ratio, either way.")
+@click.option("--max-rotation", default=0.0, show_default=True, help="Search over turns up to this many degrees.")
+@click.option("--device", type=click.Choice(["auto", "gpu", "cpu"]), default="auto", show_default=True)
+def match(a: Path, b: Path, outputs: tuple[Path, ...], **settings: Any) -> None:
+    """Match image A to image B.
+
+    Exits 1 on a bad file or a job too large for the memory, and 3 if the GPU cannot be used.
+    """
+    from pycudaops.matching import Matcher, files
+
+    with _runnable(), warnings.catch_warnings(record=True) as caught:
+        try:
+            matches = files.match_files(Matcher(**settings), a, b, outputs)
+        except (ValueError, MemoryError) as error:
+            raise click.ClickException(str(error)) from error
+    for warning in caught:
+        click.echo(f"Warning: {warning.message}", err=True)
+    if not outputs:
+        click.echo(files.as_text(matches), nl=False)
+
+
 @main.command("setup-gpu")
 def setup_gpu() -> None:
     """Install nvcc and build PyCUDA in this environment.
@@ -137,6 +171,12 @@ def _print_report(report: "Report") -> None:
         host = ", ".join(f"{method} {us:.1f} us" for method, us in layer.host_us.items())
         lowest = min(row.share for row in layer.rows)
         click.echo(f"Geometric mean {layer.mean_share:.0%}, lowest {lowest:.0%}. Host time a call: {host}.")
+    if report.matcher:
+        numbers = ["from pixel descriptors", "whole match", "device GB"]
+        table = Table("Matcher", *(Column(name, justify="right") for name in numbers), box=box.SIMPLE)
+        for timing in report.matcher:
+            table.add_row(timing.row, f"{timing.ms:.1f}", f"{timing.whole_ms:.1f}", f"{timing.gigabytes:.2f}")
+        _print(table)
 
 
 @main.command()
@@ -154,6 +194,8 @@ def bench(layers: tuple[str, ...], as_json: bool, plot: Path | None, no_peers: b
     from pycudaops.testing import benchmark
     from pycudaops.testing.compare import Mismatch
 
+    if plot and set(layers) == {"Matcher"}:
+        raise click.BadParameter("the chart is of shares of the floor, and Matcher has none", param_hint="--plot")
     try:
         with _runnable(), _progress() as progress:
             report = benchmark.run(_declarations(layers), progress.track, peers=not no_peers)

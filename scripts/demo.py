@@ -1,9 +1,10 @@
-"""Takes crops of scikit-image's photographs through both layers and back, and saves a picture.
+"""Takes crops of scikit-image's photographs through two layers and back, matches its stereo pair, and saves pictures.
 
-usage: demo.py [PICTURE]
+usage: demo.py [PICTURE [MATCHES_PICTURE [DOWNSCALE]]]
 """
 
 import sys
+import time
 import timeit
 from collections.abc import Callable
 from functools import partial
@@ -16,8 +17,9 @@ from matplotlib.figure import Figure
 
 from pycudaops import Error, GaussianPool, KernelRegistry, NearestUpsample
 from pycudaops.core.elements import Array
+from pycudaops.matching import Matcher, densify, files
 from pycudaops.runtime.stopwatch import Stopwatch
-from pycudaops.testing import chart
+from pycudaops.testing import accuracy, chart
 from pycudaops.testing.compare import compare
 from pycudaops.testing.selftest import locate
 
@@ -83,17 +85,32 @@ def draw(stages: list[Array]) -> Figure:
     return figure
 
 
-def main() -> None:
-    picture = Path(sys.argv[1] if len(sys.argv) > 1 else "demo.png")
+def match_motorcycle(device: str, downscale: int, path: Path) -> None:
+    a, b, truth = accuracy.motorcycle()
+    matcher = Matcher(downscale=downscale, device=device)
+    if device == "gpu":
+        matcher.match(a, b)  # The first call compiles.
+    start = time.perf_counter()
+    matches = matcher.match(a, b)
+    ms = 1000 * (time.perf_counter() - start)
+    within_3, within_10 = accuracy.flow_accuracy(densify(matches, a, downscale), truth)
+    precision = accuracy.precision(matches, truth)
+    print(f"Matched the motorcycle pair in {ms:,.1f} ms: {len(matches)} matches, {precision:.1%} within 10 px.")
+    print(f"Its dense flow is within 3 px at {within_3:.1%} of the pixels, and within 10 px at {within_10:.1%}.")
+    files.save([path], files.Matched(a, b, matches, downscale))
+
+
+def main(picture: str = "demo.png", matches_picture: str = "matches.png", downscale: str = "2") -> None:
     try:
         print(f"Running on {locate(emulate=False)}.")
-        run, count = run_on_gpu, 256
+        run, count, device = run_on_gpu, 256, "gpu"
     except Error as error:
         print(f"No GPU: {error}.\nRunning on NumPy instead.")
-        run, count = run_on_numpy, 16
-    chart.save(draw(run(load_batch(count))), picture)
-    print(f"Saved {picture}.")
+        run, count, device = run_on_numpy, 16, "cpu"
+    chart.save(draw(run(load_batch(count))), Path(picture))
+    match_motorcycle(device, int(downscale), Path(matches_picture))
+    print(f"Saved {picture} and {matches_picture}.")
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -16,8 +16,10 @@ from pycudaops import (
     RadialMask,
 )
 from pycudaops.legacy import GaussianPoolCPU, GaussianPoolGPU
+from pycudaops.matching import Matcher
 
 STORED = {
+    "Matcher-0.1.0": Matcher(downscale=3, max_scale=2, max_rotation=45, device="cpu"),
     "Aggregate-0.1.0": Aggregate(3, norm=0.5, pool=False),
     "Backtrack-0.1.0": Backtrack(2, exclude_borders=False),
     "ChannelMaxPool-0.1.0": ChannelMaxPool(3, 2),

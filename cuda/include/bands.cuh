@@ -106,8 +106,6 @@ private:
     int first_row;
 };
 
-__device__ double kZero = 0;
-
 // Loads one parent for each of a thread's windows. Those that do not exist are 0.
 template <class Element>
 struct Parents {

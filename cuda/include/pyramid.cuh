@@ -7,6 +7,9 @@
 #include "divide.cuh"
 #include "maxima.cuh"
 
+// What a thread reads in place of a cell that does not exist, to save a test on each load.
+__device__ double kZero = 0;
+
 struct Cell {
     Offset i, j, y, x;
 };
@@ -45,6 +48,17 @@ struct Level {
         return {of.i - (c & 2 ? -b : a), of.j - (c & 1 ? -b : a), of.y - (c & 2 ? -1 : 1), of.x - (c & 1 ? -1 : 1)};
     }
 };
+
+// What the matcher does to every level. This is `__powf` without its care for denormals, which is half its work.
+__device__ __forceinline__ float rectify(float score) {
+    score = fmax(score, 0.0f);
+#ifdef __CUDA_ARCH__
+    asm("lg2.approx.ftz.f32 %0, %0; mul.f32 %0, %0, 1.4; ex2.approx.ftz.f32 %0, %0;" : "+f"(score));
+    return score;
+#else
+    return pow(score, 1.4f);
+#endif
+}
 
 // The first greatest score in a window, and where it is. A window has none if no score in it beats -inf.
 template <class Sum>

@@ -54,6 +54,9 @@ class Slot:
     index: int
 
 
+Arguments = tuple[Slot | int | float | bytes, ...]
+
+
 class Launch(NamedTuple):
     """One launch over a 1-D grid. A `bytes` argument is a struct, passed by value."""
 
@@ -61,7 +64,7 @@ class Launch(NamedTuple):
     kernel: str
     blocks: int
     threads: int
-    arguments: tuple[Slot | int | float | bytes, ...]
+    arguments: Arguments
     shared_bytes: int = 0
 
     def __str__(self) -> str:
@@ -69,10 +72,14 @@ class Launch(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """The launches of one call, in order, and the size in bytes of each scratch buffer that they use."""
+    """The launches of one call, in order, and the size in bytes of each scratch buffer that they use.
+
+    `places` are offsets in bytes into the first buffer. Each has a slot, after those of the buffers.
+    """
 
     launches: tuple[Launch, ...]
     scratch: tuple[int, ...] = ()
+    places: tuple[int, ...] = ()
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.launches))

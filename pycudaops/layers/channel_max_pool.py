@@ -14,26 +14,22 @@ _SLAB_ELEMENTS = 2**20
 
 
 def _pool(windows: Windows, x: Array) -> tuple[Array, Array]:
-    # NumPy's argmax takes the first NaN, or else the first maximum. It copies its input, so it is given slabs.
-    best = np.full((len(x), *x.shape[2:]), -np.inf, sum_type(x.dtype))
-    channels, step = np.zeros(best.shape, np.int64), max(_SLAB_ELEMENTS // best.size, 1)
-    for first in range(0, windows.channels, step):
-        slab = x[:, first : first + step].astype(best.dtype, copy=False)
-        maxima = slab.max(axis=1)
-        leads = ~(maxima <= best) & ~np.isnan(best)
-        best[leads], channels[leads] = maxima[leads], first + np.moveaxis(slab, 1, -1)[leads].argmax(axis=-1)
-    indices = channels * x[0, 0].size + np.arange(x[0, 0].size).reshape(x.shape[2:])
-
-    for axis in (1, 2):
-        strided = (slice(None),) * axis + (slice(None, None, windows.stride),)
-        values, places = (
-            np.lib.stride_tricks.sliding_window_view(a, windows.size, axis)[strided] for a in (best, indices)
+    # Only the positions that hold their window's maximum are searched for its channel.
+    size, stride, columns = windows.size, windows.stride, x.shape[3]
+    wide = sum_type(x.dtype)
+    best = np.lib.stride_tricks.sliding_window_view(x.max(axis=1).astype(wide), (size, size), (1, 2))[
+        :, ::stride, ::stride
+    ]
+    b, row, column, r, s = np.nonzero((best == best.max(axis=(3, 4), keepdims=True)) | np.isnan(best))
+    y, left = row * stride + r, column * stride + s
+    indices, step = np.full(best.shape[:3], np.iinfo(np.int64).max), max(_SLAB_ELEMENTS // windows.channels, 1)
+    for first in range(0, len(b), step):
+        some = slice(first, first + step)
+        channel = x[b[some], :, y[some], left[some]].astype(wide, copy=False).argmax(axis=1)  # the first NaN or maximum
+        np.minimum.at(
+            indices, (b[some], row[some], column[some]), (channel * x.shape[2] + y[some]) * columns + left[some]
         )
-        best = values.max(axis=-1)
-        indices = places.min(
-            axis=-1, initial=np.iinfo(np.int64).max, where=(values == best[..., None]) | np.isnan(values)
-        )
-    (channel, position), columns = np.divmod(indices, x[0, 0].size), x.shape[3]
+    channel, position = np.divmod(indices, x[0, 0].size)
     return x[np.arange(len(x))[:, None, None], channel, position // columns, position % columns], indices
 
 

@@ -76,9 +76,9 @@ def allocate(shape: Shape, dtype: DType) -> Any:
     return GPUArrays.instance.empty(GPUArrays.instance.default_runner(), shape, dtype)
 
 
-def upload(host: Array, repeats: int = 1) -> Any:
+def upload(host: Array, repeats: int = 1, *, out: Any = None) -> Any:
     """Return `repeats` copies of `host`, joined along the first axis. Unlike `to_gpu`, this takes bfloat16."""
-    array = allocate(host.shape and (repeats * len(host), *host.shape[1:]), host.dtype)
+    array = allocate(host.shape and (repeats * len(host), *host.shape[1:]), host.dtype) if out is None else out
     data = np.ascontiguousarray(host).view(np.uint8)
     address, done = int(array.gpudata or 0), min(host.nbytes, array.nbytes)
     with driver.translated_errors():

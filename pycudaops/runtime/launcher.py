@@ -84,6 +84,11 @@ class Launcher:
             self.release_scratch()
         return Allocation(self.context, size)
 
+    def free_bytes(self) -> int:
+        """Return the device's free memory, and the scratch space that would be let go to make room."""
+        with self._scratch_lock, self.context.current():
+            return int(self.context.cuda.mem_get_info()[0]) + sum(held.size for held in self._scratch.values())
+
     def release_scratch(self) -> None:
         with self._scratch_lock:
             self._scratch.clear()
@@ -94,6 +99,7 @@ class Launcher:
         if not plan.scratch:
             return queue
         *offsets, total = accumulate((round_up(size, _SCRATCH_ALIGNMENT) for size in plan.scratch), initial=0)
+        offsets += plan.places
 
         def queue_with_scratch(addresses: tuple[int, ...], scalars: tuple[float, ...], stream: Any) -> None:
             key = 0 if stream is None else stream.handle

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import Any
 
+from pycudaops.matching import Matcher
 from pycudaops.runtime import gpuarrays
 from pycudaops.runtime.context import Context
 from pycudaops.runtime.registry import KernelRegistry
 from pycudaops.runtime.stopwatch import Stopwatch
+from pycudaops.testing import matcher_benchmark
 from pycudaops.testing.cases import Case, Declaration, Row, Tracker
 from pycudaops.testing.compare import Mismatch, compare, generator_for, poison
 from pycudaops.testing.samples import check_samples
@@ -42,6 +44,7 @@ class Report:
     copy_gb_per_s: float
     pytorch: str | None
     layers: list[LayerTimings]
+    matcher: Sequence[matcher_benchmark.Timing] = ()
 
 
 def _load_torch() -> Any:
@@ -105,11 +108,16 @@ def _host_microseconds(case: Case, stopwatch: Stopwatch) -> float:
 def run(declarations: Sequence[Declaration], track: Tracker, peers: bool = True) -> Report:
     with KernelRegistry():
         stopwatch, torch = Stopwatch(), _load_torch() if peers else None
-        copy_rate, layers = stopwatch.copy_rate(), []
+        copy_rate, layers, matcher = stopwatch.copy_rate(), [], []
         for declaration in declarations:
             name = declaration.layer.__name__
+            if declaration.layer is Matcher:
+                matcher = [matcher_benchmark.time_row(*row) for row in track(matcher_benchmark.ROWS, description=name)]
+                continue
             host = {case.method: _host_microseconds(case, stopwatch) for case in declaration.tiny}
             pending = track(list(declaration.rows()), description=name)
             rows = [time_row(row, stopwatch, copy_rate, torch) for row in pending]
             layers.append(LayerTimings(name, geometric_mean(row.share for row in rows), host, rows))
-        return Report(Context.default().device.name(), copy_rate / 1e6, torch and str(torch.__version__), layers)
+        return Report(
+            Context.default().device.name(), copy_rate / 1e6, torch and str(torch.__version__), layers, matcher
+        )

@@ -118,6 +118,7 @@ class Emulator:
     def _run(self, plan: Plan, addresses: tuple[int, ...], scalars: tuple[float, ...], stream: Any) -> None:
         scratch = [_aligned_bytes(size) for size in plan.scratch]
         values = (*addresses, *scalars, *(buffer.ctypes.data for buffer in scratch))
+        values += tuple(scratch[0].ctypes.data + place for place in plan.places)
         for launch in plan.launches:
             key = launch.source, launch.kernel
             with _in_use[key]:

@@ -31,6 +31,6 @@ def test_repr_and_pickle_rebuild_the_layer(layer):
     for case in DECLARATIONS[layer].cases():
         inputs = case.inputs(generator_for(case))
         expected = [result.tobytes() for result in case.results(inputs)]
-        names = {layer: DECLARATIONS[layer].layer, "inf": np.inf}
+        names = {type(case.layer).__name__: type(case.layer), "inf": np.inf}
         for twin in (pickle.loads(pickle.dumps(case.layer)), eval(repr(case.layer), names)):
             assert [result.tobytes() for result in replace(case, layer=twin).results(inputs)] == expected

@@ -31,6 +31,11 @@ class _Call(NamedTuple):
     source: Slot
     weights: Slot | int
     result: Slot
+    rectify: bool = False
+
+    @property
+    def defines(self) -> dict[str, int | str]:
+        return {"POOL": self.level.pool, "BLEND": self.operands.blend, "RECTIFY": self.rectify}
 
     @property
     def scalars(self) -> tuple[Slot, Slot, float]:
@@ -41,7 +46,7 @@ class _Call(NamedTuple):
         """Return a launch of cuda/aggregate_general.cu over the elements of `shape`."""
         operands, count = self.operands, prod(shape)
         defines: dict[str, int | str] = {"ELEMENT": FLOAT_TYPES[operands.dtype.name], "WIDE_INDEX": True}
-        code = Source.of("aggregate_general.cu", defines | {"POOL": self.level.pool, "BLEND": operands.blend})
+        code = Source.of("aggregate_general.cu", defines | self.defines)
         axes = struct.pack("=Q", count) + b"".join(map(divisor, shape[:0:-1]))
         blocks = min(ceil_div(count, 256), waves * 8 * operands.limits.multiprocessors)
         return Launch(code, kernel, blocks, 256, (*arguments, self.level.pack(wide=True), axes))
@@ -69,18 +74,18 @@ def _walk(call: _Call, backward: bool) -> Launch | None:
     bands = ceil_div(skewed_rows, blocks.groups * tuning.cells)
     if needs_wide_index(count := bands * tiles_down * phases_down * tiles_across * phases_across):
         return None
-    defines = blocks.defines | {"PATCH_ROWS": tuning.patch_rows, "STAGES": tuning.stages, "POOL": level.pool}
-    code = Source.of("aggregate.cu", defines | {"BACKWARD": backward, "BLEND": call.operands.blend})
+    defines = {"PATCH_ROWS": tuning.patch_rows, "STAGES": tuning.stages, "BACKWARD": backward}
+    code = Source.of("aggregate.cu", {**blocks.defines, **call.defines, **defines})
     walk = struct.pack("=3i4x", blocks.groups, steps, stage(blocks.groups))
     walk += b"".join(map(divisor, (period, bands, tiles_down, phases_down, tiles_across)))
     arguments = (call.source, call.weights, call.result, *call.scalars, level.pack(wide=False), walk)
     return Launch(code, "aggregate_walk", count, blocks.threads, arguments, blocks.shared_bytes)
 
 
-def plan_forward(level: Level, norm: float, operands: Operands) -> Plan:
-    """The inputs are `lower` and perhaps `weights`."""
+def plan_forward(level: Level, norm: float, operands: Operands, rectify: bool = False) -> Plan:
+    """The inputs are `lower` and perhaps `weights`. With `rectify`, the result is as the matcher needs it."""
     lower, *weights, upper, totals = map(Slot, range(len(operands.shapes)))
-    call = _Call(level, norm, operands, lower, weights[0] if weights else NULL, upper)
+    call = _Call(level, norm, operands, lower, weights[0] if weights else NULL, upper, rectify)
     launches = [call.general("sum_weights", (*level.upper[:2], 1, 1), call.weights, totals)]
     if prod(level.upper):
         gather = call.general("aggregate_gather", level.upper, lower, call.weights, upper, norm)
@@ -103,7 +108,7 @@ def _bands(call: _Call, lower: Slot | int, masked: Slot) -> list[Launch]:
     rows = 2 * blocks.groups * tuning.cells
     if needs_wide_index(count := prod(level.lower[:2]) * ceil_div(level.lower[2], rows)):
         return []
-    code = Source.of("aggregate_backward.cu", blocks.defines | {"POOL": True, "BLEND": blend})
+    code = Source.of("aggregate_backward.cu", blocks.defines | call.defines)
     arrays = (call.source, lower, call.weights, call.result, *call.scalars, masked)
     geometry = level.pack(wide=False), pack_bands(level, rows, blocks.groups, across, dtype.itemsize)
     passes = [(*arrays, looking, *geometry) for looking in ((1, 0) if blend else (0,))]

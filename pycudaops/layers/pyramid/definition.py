@@ -1,7 +1,6 @@
 """The pyramid's mathematics in NumPy. Volumes are worked through in slabs of patch rows, to keep temporaries small."""
 
 from collections.abc import Iterator
-from itertools import product
 from math import prod
 
 import numpy as np
@@ -52,14 +51,23 @@ def _maxima(padded: Array) -> Array:
     return maxima
 
 
-def _winners(padded: Array, maxima: Array) -> Iterator[tuple[tuple[slice, ...], Array]]:
-    """For each of a window's nine positions, give its index into `padded`, and which windows it wins."""
-    undecided = maxima != -np.inf
-    for rows, columns in product(_TAPS, _TAPS):
-        scores = padded[..., rows, columns]
-        wins = undecided & ((scores == maxima) | np.isnan(scores))
-        undecided &= ~wins
-        yield (slice(None), slice(None), rows, columns), wins
+def _first_greatest(first: Array, second: Array, third: Array) -> tuple[Array, Array]:
+    """Return the greatest of three, and which of them is the first to equal it. NaN is greater than everything."""
+    greatest = np.maximum(np.maximum(first, second), third)
+    passed = [(scores != greatest) & (scores == scores) for scores in (first, second)]
+    return greatest, passed[0].view(np.uint8) + (passed[0] & passed[1])
+
+
+def _winners(padded: Array) -> tuple[Array, Array]:
+    """Return the maximum of each window, and its flat index in `padded`."""
+    across, column = _first_greatest(*(np.ascontiguousarray(padded[..., tap]) for tap in _TAPS))
+    maxima, row = _first_greatest(*(across[..., tap, :] for tap in _TAPS))
+    rows, width = padded.shape[2:]
+    corners = np.add.outer(np.arange(0, rows - 1, 2) * width, np.arange(0, width - 1, 2))
+    places = np.add.outer(np.arange(0, padded.size, rows * width), corners).reshape(maxima.shape)
+    places += row * np.intp(width)
+    places += sum((row == r) * column[..., tap, :] for r, tap in enumerate(_TAPS))
+    return maxima, places
 
 
 def child_values(level: Level, maps: Array) -> Array:
@@ -132,33 +140,27 @@ def aggregate_gradient(level: Level, norm: float, dupper: Array, lower: Array | 
             dlower[rows] = dvalues
             continue
         padded = _pad(lower[rows], level.valued)
-        dpadded = np.zeros_like(padded)
-        for tap, wins in _winners(padded, _maxima(padded)):
-            dpadded[tap] += np.where(wins, dvalues, 0)
+        dpadded, (maxima, places) = np.zeros_like(padded), _winners(padded)
+        np.add.at(dpadded.reshape(-1), places.reshape(-1), np.where(maxima != -np.inf, dvalues, 0).reshape(-1))
         dlower[rows] = _unpad(dpadded, level.lower)
     return dlower
 
 
-def backtrack_rows(level: Level, margin: int, upper: Array, maps: Array, rows: slice) -> None:
-    """Pass scores down to `maps`, which are `rows` of the lower volume. Their last `margin` rows and columns stay."""
-    cells = (*level.lower[:2], *level.upper[2:])
-    searched = maps[..., : maps.shape[2] - margin, : maps.shape[3] - margin]
-    padded = _pad(searched, cells[2:])
-    np.fmax(padded, -np.inf, out=padded)
-    maxima = _maxima(padded)
-    scores = np.zeros_like(maxima)
-    for parent in level.parents:
-        np.fmax(scores, _relatives(upper, parent, rows, cells), out=scores)
-    scores += maxima
-
-    offers = np.full_like(padded, -np.inf)
-    for tap, wins in _winners(padded, maxima):
-        np.maximum(offers[tap], scores, out=offers[tap], where=wins)
-    offers = _unpad(offers, searched.shape)
-    np.copyto(searched, offers, casting="unsafe", where=offers != -np.inf)
-
-
 def backtrack(level: Level, margin: int, upper: Array, lower: Array) -> Array:
+    """Pass scores down to `lower`, in place. The last `margin` rows and columns of its maps are in no window."""
+    cells = (*level.lower[:2], *level.upper[2:])
     for rows in slabs(level.lower):
-        backtrack_rows(level, margin, upper, lower[rows], rows)
+        searched = lower[rows, :, : lower.shape[2] - margin, : lower.shape[3] - margin]
+        padded = _pad(searched, cells[2:])
+        if (missing := np.isnan(padded)).any():
+            padded[missing] = -np.inf
+        maxima, places = _winners(padded)
+        scores = np.zeros_like(maxima)
+        for parent in level.parents:
+            np.fmax(scores, _relatives(upper, parent, rows, cells), out=scores)
+        scores += maxima
+        scores[maxima == -np.inf] = -np.inf
+        np.maximum.at(padded.reshape(-1), places.reshape(-1), scores.reshape(-1))
+        kept = _unpad(missing, searched.shape)
+        np.copyto(searched, _unpad(padded, searched.shape), casting="unsafe", where=~kept if kept.any() else True)
     return lower

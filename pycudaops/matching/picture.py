@@ -1,0 +1,72 @@
+"""Draws a result: the two images with their matches, the flow, and the second image warped onto the first."""
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+from scipy import ndimage
+
+from pycudaops.core.elements import Array
+from pycudaops.matching import images
+
+_DOTS_ACROSS = 32
+_MARGIN, _CAPTION = 6, 24
+
+
+def _rgb(image: Array) -> Image.Image:
+    levels = images.colours(images.prepare("draw", "image", image)).round().clip(0, 255).astype(np.uint8)
+    return Image.fromarray(levels.squeeze(axis=2) if levels.shape[2] == 1 else levels).convert("RGB")
+
+
+def _wheel(vectors: Array, saturation: Array, brightness: Array | float = 1) -> Image.Image:
+    """Colour (H, W, 2) vectors by their direction."""
+    hue = np.arctan2(vectors[..., 1], vectors[..., 0]) / (2 * np.pi) % 1
+    bands = [
+        Image.fromarray((255 * band).astype(np.uint8)) for band in (hue, saturation, np.full_like(hue, brightness))
+    ]
+    return Image.merge("HSV", bands).convert("RGB")
+
+
+def _with_dots(a: Image.Image, b: Image.Image, matches: Array, patch: int) -> list[Image.Image]:
+    """Mark an even spread of the matches, in colours that follow their place in `a`."""
+    if not len(matches):
+        return [a, b]
+    spacing = patch * max(round(max(a.size) / _DOTS_ACROSS / patch), 1)
+    cells, within = np.divmod(matches[:, :2] + 0.5, spacing)
+    central = np.argsort(np.linalg.norm(within - spacing / 2 - 1, axis=1), kind="stable")
+    shown = matches[central[np.unique(cells[central], axis=0, return_index=True)[1]]]
+    places = (shown[None, :, :2] / a.size - 0.5) * 2
+    colours = np.asarray(_wheel(places, (0.3 + np.linalg.norm(places, axis=2)).clip(0, 1)))[0]
+    panels, radius = [a.copy(), b.copy()], max(spacing / 5, 1)
+    for panel, points in zip(panels, (shown[:, :2], shown[:, 2:4]), strict=True):
+        pen = ImageDraw.Draw(panel)
+        for (x, y), colour in zip(points.tolist(), colours, strict=True):
+            pen.ellipse((x - radius, y - radius, x + radius, y + radius), tuple(colour), "black")
+    return panels
+
+
+def _warp(b: Image.Image, flow: Array) -> Image.Image:
+    where = np.indices(flow.shape[:2]) + np.moveaxis(flow, 2, 0)[::-1]
+    bands = [ndimage.map_coordinates(np.asarray(band), where, order=1, mode="grid-constant") for band in b.split()]
+    return Image.fromarray(np.stack(bands, axis=2))
+
+
+def draw(a: Array, b: Array, matches: Array, flow: Array, downscale: int) -> Image.Image:
+    first, second, speed = _rgb(a), _rgb(b), np.linalg.norm(flow, axis=2)
+    fastest = max(float(np.percentile(speed, 99)), 1)
+    strength = (speed / fastest).clip(0, 1)
+    shaded = _wheel(flow, strength, brightness=1 - 0.45 * strength)
+    panels = [*_with_dots(first, second, matches, 4 * downscale), shaded, _warp(second, flow)]
+    captions = [
+        f"a, with some of {len(matches)} matches",
+        "b",
+        f"flow: full colour is {fastest:.0f} px",
+        "b warped onto a",
+    ]
+
+    width, height = (max(sides) + _MARGIN for sides in zip(first.size, second.size, strict=True))
+    sheet = Image.new("RGB", (2 * width + _MARGIN, 2 * (height + _CAPTION)), "white")
+    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(16)
+    for n, (panel, caption) in enumerate(zip(panels, captions, strict=True)):
+        left, top = _MARGIN + n % 2 * width, n // 2 * (height + _CAPTION)
+        pen.text((left, top + 2), caption, "black", font)
+        sheet.paste(panel, (left, top + _CAPTION))
+    return sheet

@@ -1,0 +1,127 @@
+"""The search over scale and rotation: the views of the images that are matched, and the merging of their records."""
+
+from collections.abc import Iterator, Sequence
+from itertools import count, product, takewhile
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from pycudaops.core.elements import Array, Shape
+from pycudaops.layers.merge_matches import MergeMatches
+from pycudaops.matching.images import grey
+
+MIN_SIDE = 8
+"""The fewest pixels along a side of an image, after downscaling."""
+
+
+class View(NamedTuple):
+    """An image of `original` rows and columns, shrunk by 2^(steps / 2) and turned anticlockwise by 45 degrees * turns.
+
+    Coordinates here count from the top left corner of a picture, and not from the centre of that pixel.
+    """
+
+    original: Shape
+    steps: int = 0
+    turns: int = 0
+
+    @property
+    def ratio(self) -> float:
+        return float(2 ** (self.steps / 2))
+
+    @property
+    def _shrunk_size(self) -> Array:
+        return np.array([side // self.ratio for side in self.original[::-1]])
+
+    @property
+    def _turn(self) -> Array:
+        cosine, sine = np.cos(self.turns * np.pi / 4), np.sin(self.turns * np.pi / 4)
+        return np.array([[cosine, -sine], [sine, cosine]]).round(12)
+
+    @property
+    def shape(self) -> Shape:
+        if not self.steps and not self.turns:
+            return self.original
+        return tuple(np.ceil(np.abs(self._turn) @ self._shrunk_size).astype(int).tolist()[::-1])
+
+    @property
+    def _to_shrunk(self) -> Array:
+        return np.column_stack([self._turn, (self._shrunk_size - self._turn @ self.shape[::-1]) / 2])
+
+    def matchable(self, downscale: int) -> bool:
+        return bool(self._shrunk_size.min() >= MIN_SIDE * downscale)
+
+    def to_original(self, downscale: int) -> Array:
+        """Return the affine matrix from this view to the original, with both downscaled."""
+        return np.vstack([self.ratio * self._to_shrunk / (1, 1, downscale), (0, 0, 1)])
+
+    def render(self, image: Array) -> Array:
+        if not self.steps and not self.turns:
+            return image
+        levels = grey(image)
+        picture, (width, height) = Image.fromarray(levels), self._shrunk_size.astype(int).tolist()
+        if self.steps:
+            box = (0, 0, width * self.ratio, height * self.ratio)
+            picture = picture.resize((width, height), Image.Resampling.LANCZOS, box)
+        if self.turns:
+            size, matrix, fill = (self.shape[1], self.shape[0]), self._to_shrunk.ravel().tolist(), float(levels.mean())
+            picture = picture.transform(size, Image.Transform.AFFINE, matrix, Image.Resampling.BICUBIC, fillcolor=fill)
+        return np.asarray(picture)[..., None]
+
+
+class Run(NamedTuple):
+    a: View
+    b: View
+
+    @property
+    def code(self) -> int:
+        return 8 * (self.b.steps - self.a.steps) + self.b.turns
+
+    def level_0(self, downscale: int) -> Shape:
+        return (*(side // downscale // 4 for side in self.a.shape), *(side // downscale + 1 for side in self.b.shape))
+
+
+def list_runs(a: Shape, b: Shape, downscale: int, max_scale: float, max_rotation: float) -> Iterator[Run]:
+    """Give the plain run first. Ratios that would leave an image too small to match are left out."""
+
+    def steps(shape: Shape) -> Iterator[int]:
+        views = (View(shape, step) for step in count(1))
+        wanted = takewhile(lambda view: view.ratio <= max_scale * 1.005 and view.matchable(downscale), views)
+        return (view.steps for view in wanted)
+
+    ratios = [(0, 0), *((0, step) for step in steps(b)), *((step, 0) for step in steps(a))]
+    turns = [n for n in range(8) if 45 * min(n, 8 - n) <= max_rotation]
+    for (a_steps, b_steps), turn in product(ratios, turns):
+        yield Run(View(a, a_steps), View(b, b_steps, turn))
+
+
+class Found(NamedTuple):
+    """What a run found: `x1 y1 x2 y2 score` for each patch and then each block, in its downscaled views."""
+
+    run: Run
+    records: Array
+    levels: int  # above level 0
+
+
+def merge(findings: Sequence[Found], downscale: int) -> Array:
+    """Return the records `x1 y1 x2 y2 score code` that are the best for their part of both images, downscaled."""
+    plain = findings[0]
+    merged = [np.zeros((*(side // downscale // 4 for side in view.original), 6), np.float32) for view in plain.run]
+    for run, found, levels in findings:
+        records = np.column_stack([found, np.full(len(found), run.code, np.float32)])
+        # A score is a sum over levels, which favours runs with many. Its mean favours those with few, as larger patches
+        # always fit less well. This is half way between.
+        records[:, 4] *= ((plain.levels + 1) / (levels + 1)) ** 0.5
+        for points, view in zip((records[:, :2], records[:, 2:4]), run, strict=True):
+            matrix = view.to_original(downscale)
+            points[...] = points @ matrix[:2, :2].T + matrix[:2, 2]
+            records[((points < 0) | (points * downscale > view.original[::-1])).any(axis=1), 4] = 0
+        down, across, rows, _ = run.level_0(downscale)
+        grids = records[: down * across].reshape(down, across, 6), records[down * across :].reshape(rows // 4, -1, 6)
+        for offset, grid, view, accumulator in zip((0, 2), grids, run, merged, strict=True):
+            MergeMatches(offset, 4).fprop(grid, view.to_original(downscale), accumulator)
+
+    held = [np.unique(accumulator[accumulator[..., 4] > 0], axis=0) for accumulator in merged]
+    records, counts = np.unique(np.concatenate(held), axis=0, return_counts=True)
+    both: Array = records[counts == 2]
+    return both[np.lexsort((both[:, 0], both[:, 1]))]

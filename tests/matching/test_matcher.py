@@ -1,0 +1,192 @@
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import skimage.data
+from PIL import Image
+
+from pycudaops import Aggregate, Backtrack, ChannelMaxPool, Error
+from pycudaops.layers.base import Operands
+from pycudaops.matching import Matcher, correlation_plans, densify, engines, search
+from pycudaops.matching.correlation import Correlate
+from pycudaops.matching.levels import count_bests, levels_above
+from pycudaops.testing import accuracy
+from pycudaops.testing.declarations.matcher import unit
+from pycudaops.testing.emulator import LIMITS
+from pycudaops.testing.matcher_benchmark import moved_pair
+
+PAIR = moved_pair(88, 64, (6, 4))
+ASTRONAUT = Image.fromarray(skimage.data.astronaut())
+
+
+def whole_pyramid(patches, positions):
+    """The method as it is written down, with level 0 stored whole."""
+    volumes, weights = [np.maximum(np.einsum("ijd,yxd->ijyx", patches, positions), 0) ** 1.4], None
+    while min(volumes[-1].shape[2:]) > 5:
+        upper, weights = Aggregate(len(volumes)).fprop(volumes[-1], weights)
+        if not weights.any():
+            break
+        volumes.append(np.maximum(upper, 0) ** 1.4)
+    for level in range(len(volumes) - 1, 0, -1):
+        Backtrack(level).fprop(volumes[level], volumes[level - 1])
+    return volumes
+
+
+def random_descriptors(grid, sides, depth):
+    rng = np.random.default_rng(depth)
+    return [unit(rng.standard_normal((*shape, depth), np.float32)) for shape in (grid, sides)]
+
+
+@pytest.mark.parametrize(("grid", "sides"), [((5, 7), (23, 30)), ((1, 9), (50, 41)), ((3, 2), (90, 100))])
+def test_pieces_give_what_the_whole_pyramid_does(grid, sides):
+    patches, positions = random_descriptors(grid, sides, 8)
+    volumes = whole_pyramid(patches, positions)
+    assert [level.upper for level in levels_above((*grid, *sides))] == [volume.shape for volume in volumes[1:]]
+    maps = volumes[0].reshape(-1, sides[0] * sides[1])
+    best = np.arange(len(maps)) * maps.shape[1] + maps.argmax(axis=1)
+    kept = best[np.isin(best, ChannelMaxPool(4).fprop(maps.reshape(1, -1, *sides))[1])]
+    i, j, y, x = np.unravel_index(kept, volumes[0].shape)
+    expected = np.column_stack([4 * j + 2, 4 * i + 2, x, y, maps.flat[kept]])
+    np.testing.assert_allclose(Matcher(device="cpu").match_descriptors(patches, positions), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("grid", "sides"), [((7, 6), (27, 66)), ((1, 3), (14, 9))])
+def test_kernels_find_the_same_bests_in_noise(device, grid, sides):
+    """Rounding may turn a few near ties. Here blocks are also won by scores that gained nothing."""
+    descriptors = [given.astype(np.float16) for given in random_descriptors(grid, sides, 48)]
+    scores, pairs, mutual = Correlate().fprop(*descriptors)
+    found = [device.download(result) for result in Correlate().fprop(*map(device.upload, descriptors))]
+    assert np.mean(found[1] == pairs) > 0.95
+    assert np.mean(np.isclose(found[0], scores, atol=4e-3)) > 0.95
+    np.testing.assert_array_equal(found[2], np.isin(found[1][: len(mutual)], found[1][len(mutual) :]))
+
+
+@pytest.mark.parametrize("level_0", [(46, 155, 188, 622), (135, 240, 541, 961), (2, 300, 9, 2400), (300, 2, 2400, 9)])
+def test_level_0_is_never_stored(level_0):
+    shapes = ((*level_0[:2], 144), (*level_0[2:], 144), (sum(count_bests(level_0)),))
+    (scratch,) = correlation_plans.plan(Operands(shapes, (16,) * 5, np.dtype(np.float16), False, LIMITS)).scratch
+    assert scratch == pytest.approx(correlation_plans.pyramid_bytes(level_0), rel=0.01)
+    assert scratch < (0.36 if min(level_0) > 9 else 0.8) * 2 * np.prod(level_0, dtype=float)
+
+
+def test_accuracy_on_the_motorcycle(matcher):
+    a, b, truth = accuracy.motorcycle()
+    a, b = (np.asarray(Image.fromarray(image[:, :740]).reduce(2)) for image in (a, b))
+    truth, matches = truth[::2, :740:2] / 2, matcher().match(a, b)
+    assert (matches.dtype, matches.shape[1]) == (np.float32, 5)
+    assert len(matches) > 1150
+    assert accuracy.precision(matches, truth) > 0.945  # The method gives 0.955 on the pair at its full size.
+    within_3, within_10 = accuracy.flow_accuracy(densify(matches, a, 2), truth)
+    assert (within_3 > 0.85, within_10 > 0.96) == (True, True)
+
+
+@pytest.mark.parametrize("downscale", [1, 2])
+def test_coordinates_are_pixel_centres_of_the_originals(matcher, downscale):
+    matches = matcher(downscale=downscale).match(*PAIR)
+    assert ((matches[:, :2] + 0.5) % (4 * downscale) == 2 * downscale).all()
+    assert np.median(matches[:, 2:4] - matches[:, :2], axis=0).tolist() == [6, 4]
+
+
+def test_images_may_differ_in_size(matcher):
+    matches = matcher().match(PAIR[0][8:48, 16:72], PAIR[1])
+    assert np.median(matches[:, 2:4] - matches[:, :2], axis=0).tolist() == [22, 12]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x: x.astype(np.uint16) * 257,
+        lambda x: (x.astype(np.uint16) * 257).astype(">u2"),
+        lambda x: x / 255,
+        lambda x: x.astype(np.float32),
+        lambda x: x.astype(np.int64),
+        lambda x: np.dstack([x, np.full_like(x[..., 0], 255)]),
+        lambda x: np.asfortranarray(x),
+    ],
+)
+def test_each_form_of_an_array_gives_the_same_matches(matcher, form):
+    np.testing.assert_allclose(matcher().match(*map(form, PAIR)), matcher().match(*PAIR), rtol=1e-3)
+
+
+@pytest.mark.parametrize("level", [0, 130])
+def test_a_flat_image_gives_few_matches_and_no_nan(matcher, level):
+    flat = np.full((96, 128), level, np.uint8)
+    matches = matcher().match(flat, flat)
+    assert len(matches) < 12 * 16 / 4
+    assert np.isfinite(matches).all()
+
+
+def test_threads_share_a_matcher(matcher):
+    shared, pairs = matcher(), [moved_pair(64 + 8 * n, 48, (2 * n, 2)) for n in range(4)] * 2
+    with ThreadPoolExecutor(4) as pool:
+        for pair, matches in zip(pairs, pool.map(lambda pair: shared.match(*pair), pairs), strict=True):
+            np.testing.assert_array_equal(matches, matcher().match(*pair))
+
+
+@pytest.mark.parametrize(("degrees", "code"), [(90, 2), (45, 1), (-45, 7)])
+def test_rotation_search(matcher, degrees, code):
+    a = ASTRONAUT.resize((128, 128))
+    b = a.rotate(-degrees, Image.Resampling.BICUBIC)
+    matches = matcher(max_rotation=90)._match(np.asarray(a), np.asarray(b))
+    turned = ((matches[:, :2] - 63.5) @ [1, 1j]) * np.exp(1j * np.radians(degrees))
+    assert len(matches) > 100
+    assert np.mean(np.abs(turned - (matches[:, 2:4] - 63.5) @ [1, 1j]) < 3) > 0.85
+    assert np.mean(matches[:, 5] == code) > 0.9
+
+
+@pytest.mark.parametrize("flipped", [False, True])
+def test_scale_search(matcher, flipped):
+    pair = [np.asarray(ASTRONAUT.resize((side, side))) for side in (88, 176)]
+    matches = matcher(max_scale=3)._match(*pair[:: -1 if flipped else 1])
+    small, large = (matches[:, 2:4], matches[:, :2]) if flipped else (matches[:, :2], matches[:, 2:4])
+    assert len(matches) > 80
+    assert np.mean(np.abs(2 * (small + 0.5) - (large + 0.5)).max(axis=1) < 1) > 0.9
+    assert np.median(matches[:, 5]) == (-16 if flipped else 16)
+
+
+def test_runs_cover_the_range_and_stop_at_tiny_images():
+    def codes(max_scale, max_rotation):
+        return sorted(run.code for run in search.list_runs((40, 40), (70, 70), 2, max_scale, max_rotation))
+
+    assert codes(1.4, 44) == [0]
+    assert codes(1.41, 45) == [-8, -7, -1, 0, 1, 7, 8, 9, 15]
+    assert codes(1, 360) == list(range(8))
+    assert codes(1e9, 0) == [-16, -8, 0, 8, 16, 24, 32]
+
+
+@pytest.mark.parametrize(("dtype", "depth"), [(np.float32, 128), (np.float16, 30), (np.float64, 512)])
+def test_a_callers_descriptors(matcher, request, gpu_name, dtype, depth):
+    positions = random_descriptors((1, 1), (41, 53), depth)[1].astype(dtype)
+    descriptors = [positions[5:37:4, 3:51:4].copy(), positions]
+    results = [matcher().match_descriptors(*descriptors)]
+    if gpu_name:
+        results.append(Matcher().match_descriptors(*map(request.getfixturevalue("gpu").upload, descriptors)))
+    for matches in results:
+        assert len(matches) == 8 * 12
+        assert (matches[:, 2:4] - matches[:, :2] == (1, 3)).all()
+
+
+def test_descriptors_do_not_cross_sides(device):
+    patches, positions = random_descriptors((2, 2), (8, 8), 4)
+    with pytest.raises(TypeError, match="both be on the host"):
+        Matcher().match_descriptors(device.upload(patches), positions)
+    with pytest.raises(TypeError, match="if device is not 'cpu'"):
+        Matcher(device="cpu").match_descriptors(device.upload(patches), device.upload(positions))
+
+
+def test_a_job_too_large_names_the_downscale_that_fits(matcher, monkeypatch):
+    for engine in (engines.Cpu, engines.Gpu):
+        monkeypatch.setattr(engine, "bytes_free", lambda self: 2 * 10**9)
+    image = np.zeros((3000, 4000), np.uint8)
+    with pytest.raises(MemoryError, match=r"needs [\d,.]+ GB of .*memory, but 2.0 GB is free") as refusal:
+        matcher().match(image, image)
+    fits = int(re.search(r"--downscale (\d+) fits", str(refusal.value))[1])
+    with pytest.raises(Error, match=f"--downscale {fits} fits"):
+        matcher(downscale=fits - 1).match(image, image)
+
+
+def test_auto_says_once_that_it_uses_the_cpu(gpu_name, capsys):
+    auto = Matcher()
+    auto.match(*PAIR), auto.match(*PAIR)
+    assert capsys.readouterr().err.count("using the CPU") == (gpu_name is None)
