@@ -14,6 +14,7 @@
 
 using Best = unsigned long long;
 constexpr unsigned kValid = 0x100;
+constexpr int kBatch = 16;  // patches whose gains are in flight at once
 
 __device__ __forceinline__ unsigned warp_maximum(unsigned key) {
 #if __CUDA_ARCH__ >= 800
@@ -21,12 +22,6 @@ __device__ __forceinline__ unsigned warp_maximum(unsigned key) {
 #else
     for (int flip = 16; flip; flip /= 2) key = max(key, __shfl_xor_sync(~0u, key, flip));
     return key;
-#endif
-}
-
-__device__ __forceinline__ void prefetch(const void* address) {
-#ifdef __CUDA_ARCH__
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 #endif
 }
 
@@ -58,7 +53,7 @@ struct Blocks {
     }
 };
 
-extern "C" __global__ void __maxnreg__(REGISTERS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
 correlate_down(const __half* __restrict__ patches, const __half* __restrict__ positions,
                const __half* __restrict__ upper, Best* bests, const __grid_constant__ Level level,
                const __grid_constant__ Sweep sweep) {
@@ -86,28 +81,21 @@ correlate_down(const __half* __restrict__ patches, const __half* __restrict__ po
             strides[n] = level.upper.has(parent) ? sizeof(__half) : 0;
             parents[n] = strides[n] ? (const char*)(upper + level.upper.offset(parent)) : (const char*)&kZero;
         }
-        // The gains come from memory in short pieces, so ask for this lane's patch's next row of them now.
-#pragma unroll
-        for (int n = 0; PREFETCH && n < 8; n++) {
-            const int x = min(max(c.left / 2 + 1 + n / 4 * (kCells - 1), 1), sweep.columns - 2);
-            const Cell parent = level.parent({corner.i, corner.j, y + 1, x}, n % 4);
-            if (level.upper.has(parent)) prefetch(upper + level.upper.offset(parent) + own_parent);
-        }
         // A winner in the row above or the column to the left may be in another block.
         const unsigned other_row = y % 2 ? 0 : 3 << 6, other_column = c.x % 2 ? 64 : 64 - 2 * c.lane;
         unsigned block_keys[4] = {}, own_key = 0;
 
 #pragma unroll 1
-        for (int first = 0; first < c.patches; first += BATCH) {
-            __half gains[BATCH];
+        for (int first = 0; first < c.patches; first += kBatch) {
+            __half gains[kBatch];
 #pragma unroll
-            for (int b = 0; b < BATCH; b++) {
+            for (int b = 0; b < kBatch; b++) {
                 const size_t map = __shfl_sync(~0u, own_parent, first + b);
                 const auto at = [&](int n) { return __ldg((const __half*)(parents[n] + map * strides[n])); };
                 gains[b] = __hmax(__hmax(at(0), at(1)), __hmax(at(2), at(3)));
             }
 #pragma unroll
-            for (int b = 0; b < BATCH; b++) {
+            for (int b = 0; b < kBatch; b++) {
                 const int p = first + b;  // One past the last patch repeats it, and loses every tie with it.
                 unsigned winner = 0, plain = 0;
 #pragma unroll

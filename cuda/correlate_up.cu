@@ -1,7 +1,7 @@
 // The values that level 0 gives its parents: the rectified maximum of each window (include/correlation.cuh).
 #include "include/correlation.cuh"
 
-extern "C" __global__ void __maxnreg__(REGISTERS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
 correlate_up(const __half* __restrict__ patches, const __half* __restrict__ positions, __half* __restrict__ pooled,
              const __grid_constant__ Level level, const __grid_constant__ Sweep sweep) {
     const Correlator c(sweep);

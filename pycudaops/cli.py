@@ -98,7 +98,7 @@ def match(a: Path, b: Path, outputs: tuple[Path, ...], **settings: Any) -> None:
     """
     from pycudaops.matching import Matcher, files
 
-    with _runnable(), warnings.catch_warnings(record=True) as caught:
+    with _runnable(), warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
         try:
             matches = files.match_files(Matcher(**settings), a, b, outputs)
         except (ValueError, MemoryError) as error:

@@ -18,10 +18,7 @@ _PATCHES, _POSITIONS, _SCORES, _PAIRS, _MUTUAL, _ALPHA, _BETA, _SCRATCH = map(Sl
 _HALF = np.dtype(np.float16)
 
 # Fitted on an H100.
-_WARPS = {"correlate_up": 5, "correlate_down": 5}
-_REGISTERS = 168
-_PREFETCH = 1
-_BATCH = 8  # patches whose gains are in flight at once
+_WARPS = {"correlate_up": 12, "correlate_down": 4}  # in a block, at most. Fewer leave each more registers.
 _BLOCKS = 12  # for each multiprocessor
 
 _CELLS = 31  # across a strip
@@ -73,16 +70,13 @@ class _Program:
         """Add a launch over some of the patches, and return its code."""
         each = 16 * _tiles(depth)
         fitting = (self.limits.shared_bytes - _shared_bytes(depth, 0)) // (each * _PATCH_BYTES)
-        warps = min(_WARPS[kernel], fitting, ceil_div(len(patches), each))
+        most = min(_WARPS[kernel], fitting, 12 if depth <= 304 else 8)
+        warps = min(most, ceil_div(len(patches), each))
         groups, strips = ceil_div(len(patches), warps * each), ceil_div(cells[1], _CELLS)
         bands = ceil_div(_BLOCKS * self.limits.multiprocessors, groups * strips)
         rows = max(ceil_div(cells[0], bands), 6)  # Each band makes one more row of level 0.
         sweep = struct.pack("=5i4x", patches.start, len(patches), *cells, rows) + divisor(groups) + divisor(strips)
-        registers = _REGISTERS if depth <= 304 else 255
-        code = Source.of(
-            f"{kernel}.cu",
-            {"DEPTH": depth, "TILES": each // 16, "REGISTERS": registers, "BATCH": _BATCH, "PREFETCH": _PREFETCH},
-        )
+        code = Source.of(f"{kernel}.cu", {"DEPTH": depth, "TILES": each // 16, "THREADS": 32 * most})
         arguments: Arguments = (_PATCHES, _POSITIONS, *map(self.at, arrays), level.pack(wide=False), sweep)
         blocks = groups * strips * ceil_div(cells[0], rows)
         self.launches.append(Launch(code, kernel, blocks, 32 * warps, arguments, _shared_bytes(depth, warps)))

@@ -163,6 +163,6 @@ class Matcher:
     def _find_gpu(self) -> Launcher:
         launcher = Launcher.of(Context.default())
         if launcher not in self._engines:
-            toolkit.find_nvcc()
+            toolkit.choose_target(toolkit.find_nvcc(), launcher.context.architecture)
             toolkit.find_host_compiler()
         return launcher

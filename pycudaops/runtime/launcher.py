@@ -104,10 +104,12 @@ class Launcher:
         def queue_with_scratch(addresses: tuple[int, ...], scalars: tuple[float, ...], stream: Any) -> None:
             key = 0 if stream is None else stream.handle
             with self._scratch_lock:  # Threads that share a stream share its scratch, so their launches must not mix.
-                if key not in self._scratch or self._scratch[key].size < total:
+                held = self._scratch.get(key)  # A finalizer may empty the dictionary at any moment.
+                if held is None or held.size < total:
+                    del held
                     self._scratch.pop(key, None)
-                    self._scratch[key] = self.allocate(total)
-                queue(addresses, (*scalars, *(self._scratch[key].address + offset for offset in offsets)), stream)
+                    held = self._scratch[key] = self.allocate(total)
+                queue(addresses, (*scalars, *(held.address + offset for offset in offsets)), stream)
 
         return queue_with_scratch
 
