@@ -22,7 +22,7 @@ def test_examples_run(python, stub_driver, gpu_name, tmp_path, page):
 def test_demo(python, gpu_name, tmp_path):
     process = python(ROOT / "scripts/demo.py", tmp_path / "demo.png", tmp_path / "matches.png", 2 if gpu_name else 5)
     assert process.returncode == 0, process.stderr
-    assert process.stdout.count("matches NumPy" if gpu_name else " ms") == 4
+    assert process.stdout.count("matches NumPy" if gpu_name else " ms\n") == 4
     assert (gpu_name or "Running on NumPy instead") in process.stdout
     assert float(re.search(r"matches, ([\d.]+)% within 10 px", process.stdout)[1]) > 90
     assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in ("demo.png", "matches.png"))

@@ -27,7 +27,7 @@ from pycudaops.core.plan import KERNEL_FOLDER
 from pycudaops.testing.declarations import all_declarations
 from pycudaops.testing.selftest import run_case
 assert KERNEL_FOLDER.match("site/pycudaops/_cuda")
-assert all(run_case(found.tiny[0], emulate=True) <= 1 for found in all_declarations().values())
+assert all(run_case(next(found.cases()), emulate=True) <= 1 for found in all_declarations().values())
 """
     process = python("-c", program, cwd=tmp_path, PYTHONPATH=os.pathsep.join([str(tmp_path / "site"), *sys.path]))
     assert process.returncode == 0, process.stderr

@@ -43,6 +43,11 @@ class Source(NamedTuple):
     def options(self) -> list[str]:
         return [f"-D{name}={value}" for name, value in self.defines]
 
+    @property
+    def text(self) -> str:
+        """What a compiler is given. It includes the file, so that errors name it and it finds the headers beside it."""
+        return "".join(f"#define {name} {value}\n" for name, value in self.defines) + f'#include "{self.path}"\n'
+
     def __str__(self) -> str:
         return " ".join([self.path.name, *self.options])
 

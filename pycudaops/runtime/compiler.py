@@ -37,9 +37,7 @@ def _compile(source: Source, nvcc: Path, target: toolkit.Target, private: Path) 
     import pycuda.compiler
 
     cuda, started = driver.load(), time.time()
-    # Including the file, and not pasting it, makes errors name it and lets it find the headers beside it.
-    # Defines are text too. As options they would reach nvcc's shell, and CUDA's implicit headers, which use `T`.
-    text = "".join(f"#define {name} {value}\n" for name, value in source.defines) + f'#include "{source.path}"\n'
+    text = source.text  # As options, defines would reach nvcc's shell, and CUDA's implicit headers, which use `T`.
     options = [*OPTIONS, "--keep", "--keep-dir", str(private)]
     common = {"nvcc": str(nvcc), "options": options, "no_extern_c": True, "cache_dir": str(private)}
     try:

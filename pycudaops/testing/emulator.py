@@ -3,7 +3,10 @@
 It finds wrong indices, misaligned accesses and missing barriers. It says nothing of speed, memory ordering or PyCUDA.
 """
 
+import atexit
 import ctypes
+import functools
+import shutil
 import struct
 import subprocess
 import tempfile
@@ -12,7 +15,6 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -39,26 +41,41 @@ EXPORT host_launch(unsigned blocks, unsigned threads, unsigned shared, char* arg
     return host::launch<KERNEL>(blocks, threads, shared, arguments, reverse);
 }
 """
+_precompiling = threading.Lock()
 
 
 class KernelFault(Error):
     """A kernel or its launch did something that a GPU would refuse, or get wrong."""
 
 
+def _run_compiler(what: object, *command: str | Path) -> None:
+    if (finished := subprocess.run(command, capture_output=True, text=True)).returncode:
+        raise CompileError(f"{what} did not compile for the host:\n{finished.stderr}")
+
+
+@functools.cache
+def _precompiled_header(*command: str | Path) -> Path:
+    """CUDA's headers take most of a compilation's time, so each process reads them once."""
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    header = Path(shutil.copy(_HEADER, folder))
+    _run_compiler(_HEADER, *command, "-x", "c++-header", header, "-o", f"{header}.gch")
+    return header
+
+
 def _compile(source: Source, kernel: str, private: Path) -> cache.Binary:
     compiler, headers = toolkit.find_host_compiler(), toolkit.find_headers()
-    options = [*_OPTIONS, f"-DHOST_SHARED_BYTES={LIMITS.shared_bytes}", f"-DKERNEL={kernel}", *source.options]
-    entry = cache.entry_for(source, compiler, options, headers, _EXPORTS)
+    command = (compiler, *_OPTIONS, f"-DHOST_SHARED_BYTES={LIMITS.shared_bytes}", f"-I{headers}", f"-I{headers}/cccl")
+    entry = cache.entry_for(source, compiler, command, kernel, _HEADER.read_text(), _EXPORTS)
     if binary := cache.read(entry):
         return binary
-    main, output, started = private / "main.cpp", private / "built.so", time.time()
-    main.write_text(f'#include "{_HEADER}"\n#include "{source.path}"\n{_EXPORTS}')
-    includes = [f"-I{headers}", f"-I{headers / 'cccl'}", "-save-temps=obj"]
+    with _precompiling:
+        header = _precompiled_header(*command)
+    main, built, output, started = private / "main.cpp", private / "main.o", private / "built.so", time.time()
+    main.write_text(f'#include "{header}"\n#define KERNEL {kernel}\n{source.text}{_EXPORTS}')
     # Linked apart, since -fsanitize would link libubsan, and the header has its own handler.
-    compile_object = [str(compiler), *options, *includes, "-c", str(main), "-o", str(private / "main.o")]
-    for command in (compile_object, [str(compiler), "-shared", str(private / "main.o"), "-o", str(output)]):
-        if (finished := subprocess.run(command, capture_output=True, text=True)).returncode:
-            raise CompileError(f"{source} did not compile for the host:\n{finished.stderr}")
+    _run_compiler(source, *command, "-save-temps=obj", "-c", main, "-o", built)
+    _run_compiler(source, compiler, "-shared", built, "-o", output)
     binary = cache.Binary(output.read_bytes(), "", cache.digest_inputs(private, started))
     cache.write(entry, binary)
     return binary
@@ -113,7 +130,7 @@ class Emulator:
     limits: Limits = LIMITS
 
     def bind(self, plan: Plan) -> BoundPlan:
-        return partial(self._run, plan)
+        return functools.partial(self._run, plan)
 
     def _run(self, plan: Plan, addresses: tuple[int, ...], scalars: tuple[float, ...], stream: Any) -> None:
         scratch = [_aligned_bytes(size) for size in plan.scratch]
