@@ -34,7 +34,9 @@ def test_the_four_formats(match, matcher):
     assert (result.exit_code, result.output) == (0, "")
     assert match("a.png", "b.png").stdout == Path("m.txt").read_text()
     assert all(field.isdigit() for line in Path("m.txt").read_text().splitlines() for field in line.split(" ")[:4])
-    np.testing.assert_allclose(np.loadtxt("m.txt"), np.pad(matches + np.array([0.5, 0.5, 0.5, 0.5, 0]), [(0, 0), (0, 1)]), rtol=1e-5)
+    np.testing.assert_allclose(
+        np.loadtxt("m.txt"), np.pad(matches + np.array([0.5, 0.5, 0.5, 0.5, 0]), [(0, 0), (0, 1)]), rtol=1e-5
+    )
     with np.load("m.NPZ") as stored:
         np.testing.assert_array_equal(stored["corres"], np.pad(matches, [(0, 0), (0, 1)]))
     assert struct.unpack_from("<f2i", Path("m.flo").read_bytes()) == (202021.25, 88, 64)
