@@ -16,6 +16,15 @@ struct alignas(16) Candidate {
         if (beats<Nan::wins>(other.value, value) || (!beats<Nan::wins>(value, other.value) && other.index < index))
             *this = other;
     }
+    // Leaves every lane with the best of the warp.
+    __device__ __forceinline__ void challenge_warp() {
+        for (int flip = 16; flip; flip /= 2) {
+            auto words = reinterpret<Values<unsigned, 4>>(*this);
+#pragma unroll
+            for (unsigned& word : words.at) word = __shfl_xor_sync(~0u, word, flip);
+            challenge(reinterpret<Candidate>(words));
+        }
+    }
 };
 
 struct Pooling {
@@ -128,24 +137,20 @@ extern "C" __global__ void pool_channel_windows(const T* __restrict__ x, T* maxi
             const Index index = (chunk + turn * p.chunks.value) * w.plane() + row * w.columns.value + column;
             best.challenge({Sum(x[image * p.image_size() + index]), index});
         }
-        for (int flip = 16; flip; flip /= 2) {
-            auto words = reinterpret<Values<unsigned, 4>>(best);
-#pragma unroll
-            for (unsigned& word : words.at) word = __shfl_xor_sync(~0u, word, flip);
-            best.challenge(reinterpret<Candidate>(words));
-        }
+        best.challenge_warp();
         if (threadIdx.x % 32 == 0) Results{x, maxima, indices, candidates}.offer(p, chunk, cell, best);
     }
 }
 
-// A thread owns one cell.
+// A warp owns one cell.
 extern "C" __global__ void pick_candidates(const T* __restrict__ x, T* maxima, long long* indices,
                                            const Candidate* __restrict__ candidates,
                                            const __grid_constant__ Pooling p) {
-    const Index cell = thread_index();
+    const Index cell = thread_index() / 32;
     if (cell >= p.cells) return;
     Candidate best;
-#pragma unroll 8
-    for (Index chunk = 0; chunk < p.chunks.value; chunk++) best.challenge(candidates[chunk * p.cells + cell]);
-    Results{x, maxima, indices}.finish(p, cell, best.index);
+    for (Index chunk = threadIdx.x % 32; chunk < p.chunks.value; chunk += 32)
+        best.challenge(candidates[chunk * p.cells + cell]);
+    best.challenge_warp();
+    if (threadIdx.x % 32 == 0) Results{x, maxima, indices}.finish(p, cell, best.index);
 }

@@ -52,7 +52,7 @@ def plan_forward(windows: Windows, operands: Operands) -> Plan:
         pool = Launch(code, "pool_channel_windows", min(ceil_div(cells * chunks, 8), 2**30), 256, arguments)
     if chunks == 1:
         return Plan((pool,))
-    pick = Launch(code, "pick_candidates", ceil_div(cells, 64), 64, arguments)
+    pick = Launch(code, "pick_candidates", ceil_div(cells, 8), 256, arguments)
     return Plan((pool, pick), scratch=(chunks * cells * _CANDIDATE_BYTES,))
 
 
