@@ -13,13 +13,6 @@ template <> struct EntryFor<8> { using type = unsigned __int128; };
 using Entry = EntryFor<sizeof(Raw)>::type;
 using Words = Values<unsigned, sizeof(Entry) / 4>;
 
-__device__ __forceinline__ Entry from_lane(Entry entry, int flip) {
-    auto words = reinterpret<Words>(entry);
-#pragma unroll
-    for (unsigned& word : words.at) word = __shfl_xor_sync(kWholeWarp, word, flip);
-    return reinterpret<Entry>(words);
-}
-
 // Chooses word by word. Given whole entries, nvcc makes a minimum and a maximum, and compares them once for each.
 __device__ __forceinline__ Entry pick(bool first, Entry a, Entry b) {
     auto words = reinterpret<Words>(b);

@@ -18,12 +18,7 @@ struct alignas(16) Candidate {
     }
     // Leaves every lane with the best of the warp.
     __device__ __forceinline__ void challenge_warp() {
-        for (int flip = 16; flip; flip /= 2) {
-            auto words = reinterpret<Values<unsigned, 4>>(*this);
-#pragma unroll
-            for (unsigned& word : words.at) word = __shfl_xor_sync(~0u, word, flip);
-            challenge(reinterpret<Candidate>(words));
-        }
+        for (int flip = 16; flip; flip /= 2) challenge(from_lane(*this, flip));
     }
 };
 

@@ -21,8 +21,7 @@ extern "C" __global__ void cut_patches(const float* __restrict__ pixels, __half*
         values[k] = !inside ? 0 : k < 8 ? pixels[((long long)y * columns + x) * 8 + k] : constant;
         squares += values[k] * values[k];
     }
-    for (int flip = 8; flip; flip /= 2)
-        squares += reinterpret<float>(__shfl_xor_sync(~0u, reinterpret<unsigned>(squares), flip));
+    for (int flip = 8; flip; flip /= 2) squares += from_lane(squares, flip);
     if (patch >= count) return;
     const float scale = 1 / sqrtf(squares);
 #pragma unroll

@@ -30,6 +30,15 @@ __device__ __forceinline__ To reinterpret(const From& from) {
     return to;
 }
 
+// Returns the `value` of the lane whose number is this one's xor `flip`. The whole warp calls it.
+template <class Value>
+__device__ __forceinline__ Value from_lane(Value value, int flip) {
+    auto words = reinterpret<Values<unsigned, sizeof(Value) / 4>>(value);
+#pragma unroll
+    for (unsigned& word : words.at) word = __shfl_xor_sync(~0u, word, flip);
+    return reinterpret<Value>(words);
+}
+
 template <int N, class Element>
 __device__ __forceinline__ Bits<Element, N> load(const Element* from) {
     return *reinterpret_cast<const Bits<Element, N>*>(from);

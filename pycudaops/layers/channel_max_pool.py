@@ -7,10 +7,9 @@ import numpy as np
 from pycudaops.core.elements import Array, Shape, sum_type
 from pycudaops.layers.base import Result, Task
 from pycudaops.layers.channel_max_pool_plans import plan_backward, plan_forward
+from pycudaops.layers.pyramid.definition import slabs
 from pycudaops.layers.selection import Selection, Windows
 from pycudaops.runtime.arrays import Form
-
-_SLAB_ELEMENTS = 2**20
 
 
 def _pool(windows: Windows, x: Array) -> tuple[Array, Array]:
@@ -22,9 +21,8 @@ def _pool(windows: Windows, x: Array) -> tuple[Array, Array]:
     ]
     b, row, column, r, s = np.nonzero((best == best.max(axis=(3, 4), keepdims=True)) | np.isnan(best))
     y, left = row * stride + r, column * stride + s
-    indices, step = np.full(best.shape[:3], np.iinfo(np.int64).max), max(_SLAB_ELEMENTS // windows.channels, 1)
-    for first in range(0, len(b), step):
-        some = slice(first, first + step)
+    indices = np.full(best.shape[:3], np.iinfo(np.int64).max)
+    for some in slabs((len(b), windows.channels)):
         channel = x[b[some], :, y[some], left[some]].astype(wide, copy=False).argmax(axis=1)  # the first NaN or maximum
         np.minimum.at(
             indices, (b[some], row[some], column[some]), (channel * x.shape[2] + y[some]) * columns + left[some]

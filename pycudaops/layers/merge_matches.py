@@ -98,9 +98,7 @@ class MergeMatches(Layer):
         if not np.allclose(rot[2], (0, 0, 1), atol=1e-6):
             raise ValueError(self._check.complaint("the last row of rot", rot[2].tolist(), "[0, 0, 1]"))
         inverse = tuple(entry / determinant for entry in (e, -b, b * f - c * e, -d, a, c * d - a * f))
-        merge, results = (
-            _Merge(self.offset, self.step, inverse, 64 * determinant),
-            (Result(merged.shape, merged.dtype),),
-        )
+        merge = _Merge(self.offset, self.step, inverse, 64 * determinant)
+        results = (Result(merged.shape, merged.dtype),)
         inputs = {"corres": corres, "merged": merged}
         return Task(inputs, results, merge.apply, merge.plan, in_place="merged", out_name="merged")

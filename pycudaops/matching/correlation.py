@@ -93,9 +93,6 @@ class Correlate(Layer):
     of those; and for each patch, whether its best is also its block's. On a device, descriptors must be packed.
     """
 
-    def __init__(self) -> None:
-        super().__init__()
-
     def fprop(self, patches: Any, positions: Any, *, out: tuple[Any, ...] = (None,) * 3) -> tuple[Any, ...]:
         views = view(patches, self._name, "patches"), view(positions, self._name, "positions")
         return self._call(Correlate._forward, None, views, out)

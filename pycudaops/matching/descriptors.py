@@ -123,9 +123,6 @@ def _plan_pack(operands: Operands) -> Plan:
 class PackDescriptors(Layer):
     """Takes (H, W, D) descriptors of any floating type to the form that a device correlates."""
 
-    def __init__(self) -> None:
-        super().__init__()
-
     def fprop(self, descriptors: Any, *, out: Any = None) -> Any:
         return self._call(PackDescriptors._forward, None, (view(descriptors, self._name, "descriptors"),), (out,))[0]
 

@@ -13,6 +13,7 @@ from scipy.sparse.csgraph import dijkstra
 from scipy.spatial import KDTree
 
 from pycudaops.core.elements import Array
+from pycudaops.core.plan import ceil_div
 from pycudaops.layers.arguments import Checker
 from pycudaops.matching import images
 
@@ -49,7 +50,7 @@ def _steps(image: Array, downscale: int) -> tuple[Array, Array, Array]:
 
 def _regions(image: Array, points: Array, downscale: int) -> tuple[Array, Array, Any]:
     """Return the matches that have a block to themselves, the one of those that owns each block, and their graph."""
-    grid = tuple(-(-side // downscale) for side in image.shape[:2])
+    grid = tuple(ceil_div(side, downscale) for side in image.shape[:2])
     x, y = ((points + 0.5) // downscale).astype(np.intp).T
     seeds, chosen = np.unique(np.ravel_multi_index((y, x), grid, mode="clip"), return_index=True)
     starts, ends, lengths = _steps(image, downscale)

@@ -14,7 +14,7 @@ from pycudaops.layers.arguments import Checker
 from pycudaops.matching import images, search
 from pycudaops.matching.descriptors import DEPTH
 from pycudaops.matching.engines import Cpu, Engine, Gpu
-from pycudaops.matching.levels import TOP_SIDE, levels_above
+from pycudaops.matching.levels import TOP_SIDE
 from pycudaops.runtime import toolkit
 from pycudaops.runtime.arrays import common_runner, view
 from pycudaops.runtime.context import Context
@@ -100,10 +100,8 @@ class Matcher:
 
     def _match(self, a: Array, b: Array, names: tuple[str, str] = ("a", "b")) -> Array:
         """Return `match`'s rows with a sixth column, the code of their run. Errors call the images by `names`."""
-        pair, downscale = (
-            [images.prepare("Matcher", *given) for given in zip(names, (a, b), strict=True)],
-            self.downscale,
-        )
+        pair = [images.prepare("Matcher", *given) for given in zip(names, (a, b), strict=True)]
+        downscale = self.downscale
         for name, image in zip(names, pair, strict=True):
             if (side := min(image.shape[:2])) < search.MIN_SIDE * downscale:
                 size, least = f"{image.shape[1]} x {image.shape[0]}", search.MIN_SIDE * downscale
@@ -120,8 +118,7 @@ class Matcher:
         if len(runs) == 1:
             records = np.pad(bests[0].matches, [(0, 0), (0, 1)])
         else:
-            depths = (len(levels_above(run.level_0(downscale))) for run in runs)
-            records = search.merge(list(map(search.Found, runs, (best.records for best in bests), depths)), downscale)
+            records = search.merge(runs, [best.records for best in bests], downscale)
         records[:, :4] = records[:, :4] * downscale - 0.5
         return records
 

@@ -10,6 +10,7 @@ from PIL import Image
 from pycudaops.core.elements import Array, Shape
 from pycudaops.layers.merge_matches import MergeMatches
 from pycudaops.matching.images import grey
+from pycudaops.matching.levels import levels_above
 
 MIN_SIDE = 8
 """The fewest pixels along a side of an image, after downscaling."""
@@ -80,6 +81,9 @@ class Run(NamedTuple):
     def level_0(self, downscale: int) -> Shape:
         return (*(side // downscale // 4 for side in self.a.shape), *(side // downscale + 1 for side in self.b.shape))
 
+    def level_count(self, downscale: int) -> int:
+        return 1 + len(levels_above(self.level_0(downscale)))
+
 
 def list_runs(a: Shape, b: Shape, downscale: int, max_scale: float, max_rotation: float) -> Iterator[Run]:
     """Give the plain run first. Ratios that would leave an image too small to match are left out."""
@@ -95,23 +99,18 @@ def list_runs(a: Shape, b: Shape, downscale: int, max_scale: float, max_rotation
         yield Run(View(a, a_steps), View(b, b_steps, turn))
 
 
-class Found(NamedTuple):
-    """What a run found: `x1 y1 x2 y2 score` for each patch and then each block, in its downscaled views."""
+def merge(runs: Sequence[Run], findings: Sequence[Array], downscale: int) -> Array:
+    """Return the records `x1 y1 x2 y2 score code` that are the best for their part of both images, downscaled.
 
-    run: Run
-    records: Array
-    levels: int  # above level 0
-
-
-def merge(findings: Sequence[Found], downscale: int) -> Array:
-    """Return the records `x1 y1 x2 y2 score code` that are the best for their part of both images, downscaled."""
-    plain = findings[0]
-    merged = [np.zeros((*(side // downscale // 4 for side in view.original), 6), np.float32) for view in plain.run]
-    for run, found, levels in findings:
+    A run's findings are `x1 y1 x2 y2 score` for each patch and then each block, in its downscaled views.
+    """
+    plain = runs[0]
+    merged = [np.zeros((*(side // downscale // 4 for side in view.original), 6), np.float32) for view in plain]
+    for run, found in zip(runs, findings, strict=True):
         records = np.column_stack([found, np.full(len(found), run.code, np.float32)])
         # A score is a sum over levels, which favours runs with many. Its mean favours those with few, as larger patches
         # always fit less well. This is half way between.
-        records[:, 4] *= ((plain.levels + 1) / (levels + 1)) ** 0.5
+        records[:, 4] *= (plain.level_count(downscale) / run.level_count(downscale)) ** 0.5
         for points, view in zip((records[:, :2], records[:, 2:4]), run, strict=True):
             matrix = view.to_original(downscale)
             points[...] = points @ matrix[:2, :2].T + matrix[:2, 2]

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import re
-import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import NamedTuple
 
 import platformdirs
 
+from pycudaops.core.drafts import draft_of
 from pycudaops.core.plan import Source
 
 _LAYOUT = 1  # Part of every key, so that a release with another layout never opens these entries.
@@ -76,7 +76,5 @@ def write(entry: Path, binary: Binary) -> None:
     content = json.dumps([binary.declarations, binary.inputs]).encode() + b"\n" + binary.image
     with suppress(OSError):
         entry.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=entry.parent) as private:
-            draft = Path(private, entry.name)
+        with draft_of(entry) as draft:
             draft.write_bytes(_digest(content).encode() + b"\n" + content)
-            draft.replace(entry)

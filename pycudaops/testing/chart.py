@@ -1,20 +1,18 @@
 """Draws a benchmark report, and saves figures whole or not at all. This needs matplotlib."""
 
-import tempfile
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from pycudaops.core.drafts import draft_of
 from pycudaops.testing.benchmark import Report
 
 _PEER_STYLES = {"eager": ("x", "tab:orange"), "compiled": ("d", "tab:red")}
 
 
 def save(figure: Figure, path: Path) -> None:
-    with tempfile.TemporaryDirectory(dir=path.parent) as private:
-        draft = Path(private, path.name)
+    with draft_of(path) as draft:
         figure.savefig(draft, format=path.suffix[1:].lower(), dpi=110)
-        draft.replace(path)
 
 
 def draw(report: Report) -> Figure:
