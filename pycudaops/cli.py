@@ -169,6 +169,8 @@ def _print_report(report: "Report") -> None:
             table.add_row(row.row, f"{row.floor_ms:.3f}", f"{row.ms:.3f}", f"{row.share:.0%}", *others)
         _print(table)
         host = ", ".join(f"{method} {us:.1f} us" for method, us in layer.host_us.items())
+        if layer.tensor_host_us:
+            host += ". On tensors: " + ", ".join(f"{method} {us:.1f} us" for method, us in layer.tensor_host_us.items())
         lowest = min(row.share for row in layer.rows)
         click.echo(f"Geometric mean {layer.mean_share:.0%}, lowest {lowest:.0%}. Host time a call: {host}.")
     if report.matcher:

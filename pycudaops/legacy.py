@@ -3,11 +3,9 @@
 import math
 from typing import Any
 
-from pycudaops.core.elements import Shape
 from pycudaops.layers.arguments import Checker
 from pycudaops.layers.gaussian_pool import GaussianPool
-from pycudaops.runtime.arrays import View, view
-from pycudaops.runtime.gpuarrays import view_neon
+from pycudaops.runtime.gpuarrays import view_buffer
 
 __all__ = ["GaussianPoolCPU", "GaussianPoolGPU"]
 
@@ -61,29 +59,21 @@ class _LegacyPool:
 
     def fprop(self, I: Any, O: Any, alpha: float = 1.0, beta: float = 0.0) -> Any:
         """Set `O = alpha * pool(I) + beta * O`, and return `O`."""
-        x, y = self._view(I, "I", self.dimI), self._view(O, "O", self.dimO)
+        owner = type(self).__name__
+        x, y = view_buffer(I, self.dimI, owner, "I"), view_buffer(O, self.dimO, owner, "O")
         self._layer.fprop(x, out=y, alpha=alpha, beta=beta, inference=True)
         return O
 
     def bprop(self, I: Any, O: Any, alpha: float = 1.0, beta: float = 0.0) -> Any:
         """Set `O = alpha * gradient + beta * O` for the incoming error `I`, and return `O`."""
-        dy, dx = self._view(I, "I", self.dimO), self._view(O, "O", self.dimI)
+        owner = type(self).__name__
+        dy, dx = view_buffer(I, self.dimO, owner, "I"), view_buffer(O, self.dimI, owner, "O")
         self._layer.bprop(dy, out=dx, alpha=alpha, beta=beta)
         return O
 
     def _arguments(self) -> tuple[float, ...]:
         sizes = self.N, self.C, self.H, self.W, self.R, self.S, self.str_h, self.str_w
         return (*sizes, self.var_y, self.var_x, self.mean_y, self.mean_x)
-
-    def _view(self, array: Any, name: str, shape: Shape) -> View:
-        owner, flat = type(self).__name__, (math.prod(shape[:3]), shape[3])
-        found = view_neon(array, owner, name) or view(array, owner, name)
-        if found.form.shape not in (shape, flat):
-            raise ValueError(f"{owner}: {name} has shape {found.form.shape}, but must be {shape} or {flat}")
-        # Splitting an axis never copies, whatever its stride.
-        return found._replace(
-            form=found.form._replace(shape=shape), host=None if found.form.library else found.host.reshape(shape)
-        )
 
 
 def _sigma(inverse_variance: float) -> float:

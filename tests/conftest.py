@@ -42,6 +42,21 @@ def device(request, gpu_name):
     return request.getfixturevalue("gpu") if gpu_name else Emulator()
 
 
+@pytest.fixture
+def cuda(gpu_name):
+    """PyTorch's name for the real GPU. No context of PyCUDA's is current."""
+    import torch
+
+    if gpu_name is None or not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    return "cuda"
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def torch_device(request):
+    return "cpu" if request.param == "cpu" else request.getfixturevalue("cuda")
+
+
 class Host:
     upload = download = staticmethod(np.array)
 

@@ -18,7 +18,7 @@ class Recorder(Emulator):
     plans: list = field(default_factory=list, compare=False)
     name: object = field(default_factory=object)  # Layers keep what they bound for an equal runner.
 
-    def bind(self, plan):
+    def bind(self, plan, pool=None):
         self.plans.append(plan)
         return super().bind(plan) if plan.launches[0].kernel == "find_stray" else None  # The host reads its result.
 

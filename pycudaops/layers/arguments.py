@@ -17,7 +17,7 @@ class Checker:
         return f"{self.owner}: {name} is {value!r}, but must be {rule}"
 
     def integer(self, name: str, value: Any, least: int = 1) -> int:
-        if isinstance(value, bool) or not isinstance(value, Integral):
+        if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
             raise TypeError(self.complaint(name, value, "an integer"))
         if int(value) < least:
             raise ValueError(self.complaint(name, value, f"at least {least}"))

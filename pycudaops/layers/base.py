@@ -10,7 +10,7 @@ import numpy as np
 from pycudaops.core.elements import FLOAT_TYPES, Array, DType, Shape, is_float, sum_type
 from pycudaops.core.plan import Limits, Plan
 from pycudaops.layers.arguments import Checker
-from pycudaops.runtime.arrays import BoundPlan, Form, Runner, View, common_runner, view
+from pycudaops.runtime.arrays import BoundPlan, Form, Runner, View, common_runner, common_stream, view, view_output
 
 _CHECKED_CALLS = 256  # kept by each layer
 
@@ -139,7 +139,7 @@ class Layer:
         inputs, given, overlaps = len(views), outs[0] is not None, False
         if given:
             for out in outs:
-                target = view(out, self._name, "out")
+                target = view_output(out, self._name, "out")
                 for other in views:
                     overlaps |= other.address < target.end and target.address < other.end and other.address < other.end
                 views += (target,)
@@ -156,7 +156,7 @@ class Layer:
 
         if runner is None:
             if not given:
-                outs = tuple(np.empty(*result) for result in task.results)
+                outs = tuple(views[0].host_empty(*result) for result in task.results)
                 views += tuple(view(out, self._name, "out") for out in outs)
             self._refuse_overlaps(task, views[:inputs], views[inputs:])
             arrays = [found.host for found in views]
@@ -164,12 +164,15 @@ class Layer:
             return outs
         if not given:
             library: Any = views[0].form.library
-            outs = tuple(library.empty(runner, *result) for result in task.results)
-            addresses += tuple(library.view(out, self._name, "out").address for out in outs)
+            outs = ()
+            for shape, dtype in task.results:
+                outs += (library.empty(runner, shape, dtype),)
+                views += (view(outs[-1], self._name, "out"),)
+                addresses += (views[-1].address,)
         if queue:
             if overlaps:
                 self._refuse_overlaps(task, views[:inputs], views[inputs:])
-            queue(addresses, (alpha, beta), views[0].stream)
+            queue(addresses, (alpha, beta), common_stream(views))
         return outs
 
     def _refuse_overlaps(self, task: Task, inputs: Sequence[View], outs: Sequence[View]) -> None:
@@ -191,11 +194,15 @@ class Layer:
             self._require_type(name, out, result.dtype)
             if out.shape != result.shape:
                 raise ValueError(f"{self._name}: {name} has shape {out.shape}, but must be {result.shape}")
+            if not out.writable:
+                raise ValueError(
+                    f"{self._name}: {name} is read-only, but must be writable. Give a copy, or a new array"
+                )
         sides = {form.library is None: name for name, form in (*zip(names, outs, strict=True), *task.inputs.items())}
         if len(sides) > 1:
             raise TypeError(
                 f"{self._name}: {sides[True]} is on the host and {sides[False]} is on a device, but they must be on "
-                "the same side. Copy one with gpuarray.to_gpu() or .get()"
+                "the same side. Copy one, for example with gpuarray.to_gpu(), .get(), .cuda() or .cpu()"
             )
 
         checked, arrays = _Checked(task), (*task.inputs.values(), *outs)
@@ -205,7 +212,8 @@ class Layer:
             shapes, alignments = zip(*((form.shape, form.alignment) for form in arrays), strict=True)
             operands = Operands(shapes, alignments, first.dtype, blend, runner.limits)
             work = any(prod(out.shape) for out in outs)
-            checked = _Checked(task, runner, runner.bind(task.planner(operands)) if work else None)
+            queue = runner.bind(task.planner(operands), first.library.scratch) if work else None
+            checked = _Checked(task, runner, queue)
             if owner is None:
                 return checked  # The default can differ next time.
         if len(self._checked) >= _CHECKED_CALLS:
@@ -214,8 +222,6 @@ class Layer:
         return checked
 
     def _call_on_host(self, task: Task, inputs: list[Array], outs: list[Array], alpha: float, beta: float) -> None:
-        if not all(out.flags.writeable for out in outs):
-            raise ValueError(f"{self._name}: {task.out_name} is read-only, but must be writable")
         if not any(out.size for out in outs):
             return
         with np.errstate(all="ignore"):  # Infinities and NaN are data, as they are on the device.

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pycudaops.layers.image import ImageLayer
-from pycudaops.layers.pooling import Pooling
+from pycudaops.layers.pooling import Pooling, PoolingLayer
 from pycudaops.layers.pooling.definition import PADDING_MODES, AxisFilter
 
 MAX_WINDOW = 2**20
@@ -26,7 +25,7 @@ def gaussian_taps(window: int, sigma: float, mean: float, normalize: str | None)
     return tuple((np.sqrt(weights) if normalize == "l2" else weights).tolist())
 
 
-class GaussianPool(ImageLayer):
+class GaussianPool(PoolingLayer):
     """A strided, Gaussian-weighted sum over each window of each channel.
 
     `window`, `stride` (by default the window), `padding`, `sigma` and `mean` are each one number or a `(y, x)` pair.
@@ -65,7 +64,7 @@ class GaussianPool(ImageLayer):
         if not all(map(math.isfinite, self.mean)):
             raise ValueError(check.complaint("mean", mean, "finite"))
 
-        self._down, self._across = (
+        down, across = (
             AxisFilter(
                 gaussian_taps(self.window[i], self.sigma[i], self.mean[i], normalize),
                 self.stride[i],
@@ -74,16 +73,7 @@ class GaussianPool(ImageLayer):
             )
             for i in range(2)
         )
-        self._resampling = Pooling(self._down, self._across)
+        self._resampling = Pooling(down, across)
 
     def _check_padding(self, name: str, ends: Any) -> tuple[int, int]:
         return self._check.pair(name, ends, lambda name, size: self._check.integer(name, size, least=0))
-
-    def _output_sides(self, name: str, rows: int, columns: int) -> tuple[int, int]:
-        sides = self._down.windows(rows), self._across.windows(columns)
-        if sides[0] < 1 or sides[1] < 1:
-            padded = rows + sum(self.padding[0]), columns + sum(self.padding[1])
-            raise ValueError(f"{self._name}: window is {self.window}, but must fit in {name}, which is {padded} padded")
-        if not (rows and columns) and self.padding_mode != "zeros":
-            raise ValueError(f"{self._name}: {name} has sides {rows, columns}, but needs pixels to {self.padding_mode}")
-        return sides

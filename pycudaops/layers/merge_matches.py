@@ -11,7 +11,7 @@ from pycudaops.core.elements import Array
 from pycudaops.core.magic import divisor
 from pycudaops.core.plan import Launch, Plan, Slot, Source, ceil_div
 from pycudaops.layers.base import Layer, Operands, Result, Task
-from pycudaops.runtime.arrays import Form, device_library, view
+from pycudaops.runtime.arrays import Form, on_device, view
 
 _FIELDS, _SCORE = 6, 4
 
@@ -75,8 +75,8 @@ class MergeMatches(Layer):
         return self._call(MergeMatches._forward, self._entries(rot), views, (merged,))[0]
 
     def _entries(self, rot: Any) -> bytes:
-        if device_library(rot):
-            raise TypeError(f"{self._name}: rot is on a device, but must be a host array")
+        if on_device(rot):
+            raise TypeError(f"{self._name}: rot is on a device, but must be a host array. Copy it there first")
         matrix = np.asarray(rot)
         if matrix.dtype.kind not in "iuf":
             raise TypeError(f"{self._name}: rot has type {matrix.dtype}, but must hold real numbers")

@@ -16,6 +16,7 @@ from pycudaops.matching.correlation import PRODUCT_ELEMENTS, Correlate
 from pycudaops.matching.descriptors import CutPatches, DescribePixels, PackDescriptors, packed_depth
 from pycudaops.matching.levels import levels_above
 from pycudaops.runtime import gpuarrays
+from pycudaops.runtime.arrays import view
 from pycudaops.runtime.launcher import Launcher
 
 
@@ -140,9 +141,12 @@ class Gpu(Engine):
         return gpuarrays.download(array)
 
     def pack(self, descriptors: Any) -> Any:
-        if (depth := descriptors.shape[2]) > (deepest := correlation_plans.deepest(self._launcher.limits)):
+        shape = view(descriptors, "Matcher", "descriptors").form.shape
+        if (depth := shape[2]) > (deepest := correlation_plans.deepest(self._launcher.limits)):
             raise ValueError(f"Matcher: the descriptors have length {depth}, but must be at most {deepest} on this GPU")
-        return self._pack.fprop(descriptors)
+        # The result is ours, whichever library's the descriptors are, and is ordered after their stream.
+        packed = gpuarrays.allocate((*shape[:2], packed_depth(depth)), np.dtype(np.float16))
+        return self._pack.fprop(descriptors, out=packed)
 
     def bytes_needed(self, level_0: Shape, depth: int, pixels: int) -> int:
         descriptors = (2 * packed_depth(depth) + 32) * (prod(level_0[:2]) + prod(level_0[2:])) + 512 * prod(level_0[:2])

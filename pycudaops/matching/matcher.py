@@ -75,7 +75,8 @@ class Matcher:
 
         Return float32 rows `4j+2, 4i+2, x, y, score` for patch (i, j) at position (y, x). Only `device` has any effect.
         """
-        forms = {name: view(given, "Matcher", name).form for name, given in (("d1", d1), ("d2", d2))}
+        views = {name: view(given, "Matcher", name) for name, given in (("d1", d1), ("d2", d2))}
+        forms = {name: found.form for name, found in views.items()}
         for (name, form), least in zip(forms.items(), (1, TOP_SIDE + 1), strict=True):
             if not is_float(form.dtype):
                 raise TypeError(f"Matcher: {name} has type {form.dtype}, but must be a floating type")
@@ -96,7 +97,8 @@ class Matcher:
             if needed > (free := engine.bytes_free()):
                 raise OutOfMemoryError(f"{_shortage(engine, needed, free)}. Give fewer patches or positions")
             self._announce()
-            return engine.correlate(*(engine.pack(engine.put(d) if on_host else d) for d in (d1, d2))).matches
+            packed = (engine.pack(engine.put(found.host) if on_host else found) for found in views.values())
+            return engine.correlate(*packed).matches
 
     def _match(self, a: Array, b: Array, names: tuple[str, str] = ("a", "b")) -> Array:
         """Return `match`'s rows with a sixth column, the code of their run. Errors call the images by `names`."""

@@ -52,7 +52,7 @@ class Context:
             with self._pushed():
                 # No call on a handle is safe once its context is gone, but asking who owns an address is.
                 self._witness = int(driver.keep_for_good(self.cuda.mem_alloc(1)))
-                self.device = self.cuda.Context.get_device()
+                self.device, self.ordinal = self.cuda.Context.get_device(), libcuda.current_device()
             major, minor = self.device.compute_capability()
             self.architecture: int = 10 * major + minor
             self.limits = Limits(self.device.multiprocessor_count, self.device.max_shared_memory_per_block_optin)
@@ -67,14 +67,19 @@ class Context:
         return context
 
     @staticmethod
-    def owning(address: int) -> "Context":
+    def owning(address: int, device: int | None = None) -> "Context":
+        """Mapped memory, and a stream-ordered pool's, has no owner: it gets the primary context of its `device`."""
         driver.load()
-        handle = libcuda.pointer_context(address)
-        if handle is None:
-            raise DeviceError(
-                f"address {address:#x} is in no live context: its memory was freed, or its context is gone"
-            )
-        return Context.of(handle)
+        if (handle := libcuda.pointer_context(address)) is not None:
+            return Context.of(handle)
+        if device is not None or (device := libcuda.pointer_device(address)) is not None:
+            return Context.primary(device)
+        raise DeviceError(f"address {address:#x} is in no live context: its memory was freed, or its context is gone")
+
+    @staticmethod
+    def primary(device: int) -> "Context":
+        with driver.translated_errors():
+            return Context.of(primary_wrapper(device).handle)
 
     @staticmethod
     def default() -> "Context":
@@ -89,6 +94,12 @@ class Context:
     def require_alive(self) -> None:
         if not self.is_alive():
             raise DeviceError(driver.FORK_ADVICE if driver.forked else "the arrays are in no live context: it is gone")
+
+    def shortage(self, size: int) -> str:
+        """Return what to say when `size` bytes cannot be allocated."""
+        with self.current():
+            free, total = self.cuda.mem_get_info()
+        return f"out of device memory: {size:,} bytes wanted, {free:,} of {total:,} free"
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -119,10 +130,7 @@ class Allocation:
             try:
                 self.memory = context.cuda.mem_alloc(min(size, 2**60))  # More would overflow the call.
             except context.cuda.MemoryError:
-                free, total = context.cuda.mem_get_info()
-                raise OutOfMemoryError(
-                    f"out of device memory: {size:,} bytes wanted, {free:,} of {total:,} free"
-                ) from None
+                raise OutOfMemoryError(context.shortage(size)) from None
         self.address = int(self.memory)
 
     def __del__(self) -> None:

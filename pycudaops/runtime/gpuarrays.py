@@ -8,7 +8,7 @@ import numpy as np
 
 from pycudaops.core.elements import Array, DType, Shape
 from pycudaops.runtime import driver
-from pycudaops.runtime.arrays import DeviceLibrary, View, view
+from pycudaops.runtime.arrays import DeviceLibrary, View, strided_error, view
 from pycudaops.runtime.context import Context
 from pycudaops.runtime.launcher import Launcher
 
@@ -33,14 +33,11 @@ class GPUArrays(DeviceLibrary):
 
     def inspect(self, array: Any, shape: Shape, dtype: DType, contiguous: bool, owner: str, name: str) -> View:
         if not contiguous:
-            raise ValueError(
-                f"{owner}: {name} has shape {shape} and strides {array.strides}, but must be C-contiguous. "
-                f"Copy it first, for example with gpuarray.to_gpu(np.ascontiguousarray({name}.get()))"
-            )
-        address, size = int(array.gpudata or 0), prod(shape) * dtype.itemsize
-        if address % dtype.alignment:
-            raise ValueError(f"{owner}: {name} starts at {address:#x}, but must be aligned to {dtype.alignment} bytes")
-        return self.describe(shape, dtype, Launcher.of(Context.owning(address)) if size else None, address, size)
+            copy = f"gpuarray.to_gpu(np.ascontiguousarray({name}.get()))"
+            raise strided_error(owner, name, shape, array.strides, copy)
+        address = int(array.gpudata or 0)
+        runner = Launcher.of(Context.owning(address)) if prod(shape) else None
+        return self.describe(shape, dtype, runner, address, owner, name)
 
     def default_runner(self) -> Launcher:
         return Launcher.of(Context.default())
@@ -60,15 +57,23 @@ class GPUArrays(DeviceLibrary):
         return download(array)
 
 
-def view_neon(tensor: Any, owner: str, name: str) -> View | None:
-    """Describe a tensor of either of neon's backends, or return None for anything else."""
-    if isinstance(data := getattr(tensor, "_tensor", None), np.ndarray):
-        return view(data, owner, name)
-    if not (hasattr(tensor, "gpudata") and hasattr(tensor, "backend")):
-        return None
-    shape, dtype = tuple(map(int, tensor.shape)), np.dtype(tensor.dtype)
-    found: View = GPUArrays.instance.inspect(tensor, shape, dtype, tensor.is_contiguous, owner, name)
-    return found._replace(stream=tensor.backend.stream)
+def view_buffer(buffer: Any, shape: Shape, owner: str, name: str) -> View:
+    """Describe as `shape`, which is CHWN, a tensor of either of neon's backends or any other array.
+
+    The buffer itself may be (C*H*W, N).
+    """
+    if isinstance(data := getattr(buffer, "_tensor", None), np.ndarray):
+        found = view(data, owner, name)
+    elif hasattr(buffer, "gpudata") and hasattr(buffer, "backend"):
+        sizes, dtype = tuple(map(int, buffer.shape)), np.dtype(buffer.dtype)
+        found = GPUArrays.instance.inspect(buffer, sizes, dtype, buffer.is_contiguous, owner, name)
+        found = found._replace(stream=buffer.backend.stream)
+    else:
+        found = view(buffer, owner, name)
+    if found.form.shape not in (shape, flat := (prod(shape[:3]), shape[3])):
+        raise ValueError(f"{owner}: {name} has shape {found.form.shape}, but must be {shape} or {flat}")
+    host = None if found.form.library else found.host.reshape(shape)  # Splitting an axis never copies.
+    return found._replace(form=found.form._replace(shape=shape), host=host)
 
 
 def allocate(shape: Shape, dtype: DType) -> Any:
@@ -90,12 +95,17 @@ def upload(host: Array, repeats: int = 1, *, out: Any = None) -> Any:
     return array
 
 
-def download(array: Any) -> Array:
-    host = np.empty(array.shape, array.dtype)
+def fetch(address: int, shape: Shape, dtype: DType) -> Array:
+    """Wait for the default stream, and return a copy of the memory at `address`."""
+    host = np.empty(shape, dtype)
     if host.size:
-        with Context.owning(int(array.gpudata)).current():
-            driver.load().memcpy_dtoh(host.view(np.uint8), array.gpudata)
+        with Context.owning(address).current():
+            driver.load().memcpy_dtoh(host.view(np.uint8), address)
     return host
+
+
+def download(array: Any) -> Array:
+    return fetch(int(array.gpudata or 0), array.shape, array.dtype)
 
 
 def window(array: Any, start: int, shape: Shape) -> Any:

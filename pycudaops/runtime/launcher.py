@@ -12,10 +12,11 @@ from typing import Any
 from pycudaops.core.errors import DeviceError, OutOfMemoryError
 from pycudaops.core.plan import Launch, Plan, Slot, Source, round_up
 from pycudaops.runtime import driver, libcuda
-from pycudaops.runtime.arrays import BoundPlan
+from pycudaops.runtime.arrays import BoundPlan, Pool
 from pycudaops.runtime.compiler import Module, load_module
 from pycudaops.runtime.context import Allocation, Context
 from pycudaops.runtime.signature import Signature
+from pycudaops.runtime.streams import Lane, Lanes
 
 _DEFAULT_SHARED_BYTES = 48 * 1024
 _SCRATCH_ALIGNMENT = 256
@@ -53,6 +54,7 @@ class Launcher:
         self._compiling: dict[Source, threading.Lock] = defaultdict(threading.Lock)
         self._scratch: dict[int, Allocation] = {}
         self._scratch_lock = threading.RLock()
+        self._lanes = Lanes(context)
 
     def __str__(self) -> str:
         return f"context {self.context.unique} on {self.context.device.name()}"
@@ -93,39 +95,68 @@ class Launcher:
         with self._scratch_lock:
             self._scratch.clear()
 
-    def bind(self, plan: Plan) -> BoundPlan:
-        """Compile what `plan` needs, and return a function that queues it."""
+    def bind(self, plan: Plan, pool: Pool | None = None) -> BoundPlan:
+        """Compile what `plan` needs, and return a function that queues it. Scratch is from `pool`, or else is kept."""
         queue = partial(self.queue, [self._prepare(launch) for launch in plan.launches])
         if not plan.scratch:
             return queue
         *offsets, total = accumulate((round_up(size, _SCRATCH_ALIGNMENT) for size in plan.scratch), initial=0)
         offsets += plan.places
 
+        if pool:
+
+            def queue_with_loan(addresses: tuple[int, ...], scalars: tuple[float, ...], stream: Any) -> None:
+                _loan, start = pool(self, total)  # The pool lends it again only to later work on the same stream.
+                queue(addresses, scalars + tuple([start + offset for offset in offsets]), stream)
+
+            return queue_with_loan
+
         def queue_with_scratch(addresses: tuple[int, ...], scalars: tuple[float, ...], stream: Any) -> None:
-            key = 0 if stream is None else stream.handle
+            lane = self._lanes.of(stream[0]) if type(stream) is tuple else None
+            key = 0 if stream is None else (lane.stream if lane else stream).handle
             with self._scratch_lock:  # Threads that share a stream share its scratch, so their launches must not mix.
                 held = self._scratch.get(key)  # A finalizer may empty the dictionary at any moment.
                 if held is None or held.size < total:
                     del held
                     self._scratch.pop(key, None)
                     held = self._scratch[key] = self.allocate(total)
-                queue(addresses, (*scalars, *(held.address + offset for offset in offsets)), stream)
+                queue(addresses, (*scalars, *(held.address + offset for offset in offsets)), stream, lane)
 
         return queue_with_scratch
 
-    def queue(self, steps: list[Step], addresses: tuple[int, ...], scalars: tuple[float, ...], stream: Any) -> None:
+    def queue(
+        self,
+        steps: list[Step],
+        addresses: tuple[int, ...],
+        scalars: tuple[float, ...],
+        stream: Any,
+        lane: Lane | None = None,
+    ) -> None:
+        """Launch `steps` on a `View.stream`. Foreign streams take `lane`, by default that of the first."""
         switch = driver.forked or libcuda.context_id() != self.context.unique
         if switch:
             self.context.require_alive()
             libcuda.push_context(self.context.handle)  # A launch does not look at PyCUDA's own stack.
         try:
-            for function, grid, block, shared, constants, pick in steps:
-                function.launch(grid, block, function.pack(*pick(constants + addresses + scalars)), shared, stream)
-        except self.context.cuda.Error as error:
-            raise DeviceError(f"{function.signature.kernel}<<<{grid}, {block}, {shared}>>>: {error}") from error
+            if type(stream) is not tuple:
+                return self._launch(steps, addresses + scalars, stream)
+            lane = lane or self._lanes.of(stream[0])
+            with lane.lock:
+                lane.follow(stream)
+                try:
+                    self._launch(steps, addresses + scalars, lane.stream)
+                finally:
+                    lane.lead(stream)
         finally:
             if switch:
                 libcuda.pop_context()
+
+    def _launch(self, steps: list[Step], values: tuple[float, ...], stream: Any) -> None:
+        try:
+            for function, grid, block, shared, constants, pick in steps:
+                function.launch(grid, block, function.pack(*pick(constants + values)), shared, stream)
+        except self.context.cuda.Error as error:
+            raise DeviceError(f"{function.signature.kernel}<<<{grid}, {block}, {shared}>>>: {error}") from error
 
     def _prepare(self, launch: Launch) -> Step:
         function = self.function(launch.source, launch.kernel)

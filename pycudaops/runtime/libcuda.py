@@ -6,7 +6,8 @@ from functools import cache
 
 from pycudaops.core.errors import DeviceError, UnavailableError
 
-_POINTER_CONTEXT = 1  # CU_POINTER_ATTRIBUTE_CONTEXT
+_POINTER_CONTEXT, _POINTER_DEVICE = 1, 9  # CU_POINTER_ATTRIBUTE_CONTEXT and _DEVICE_ORDINAL
+_EVENT_WITHOUT_TIMING = 2
 
 
 @cache
@@ -40,6 +41,19 @@ def pointer_context(address: int) -> int | None:
     return handle.value
 
 
+def pointer_device(address: int) -> int | None:
+    """Return the ordinal of the device that holds `address`, or None if none does."""
+    ordinal = c_int()
+    failed = _library().cuPointerGetAttribute(byref(ordinal), _POINTER_DEVICE, c_uint64(address))
+    return None if failed else ordinal.value
+
+
+def current_device() -> int:
+    ordinal = c_int()
+    _call("cuCtxGetDevice", byref(ordinal))
+    return ordinal.value
+
+
 def context_id(handle: int | None = None) -> int | None:
     """Return a number that no other context of this process has; handles, by contrast, are reused.
 
@@ -55,6 +69,19 @@ def push_context(handle: int) -> None:
 
 def pop_context() -> None:
     _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+def create_event() -> c_void_p:
+    event = c_void_p()
+    _call("cuEventCreate", byref(event), _EVENT_WITHOUT_TIMING)
+    return event
+
+
+def order(first: int, then: int, event: c_void_p) -> None:
+    """Make later work on the stream `then` wait for all that is now queued on the stream `first`."""
+    library = _library()
+    if status := library.cuEventRecord(event, c_void_p(first)) or library.cuStreamWaitEvent(c_void_p(then), event, 0):
+        raise DeviceError(f"stream {then:#x} cannot wait for stream {first:#x}: CUDA error {status}")
 
 
 def undo_attach(handle: int) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from pycudaops.core.plan import Source
 from pycudaops.runtime import driver
-from pycudaops.runtime.arrays import common_runner, device_library, view
+from pycudaops.runtime.arrays import common_runner, common_stream, on_device, view
 from pycudaops.runtime.context import Context, primary_wrapper
 from pycudaops.runtime.launcher import Launcher
 
@@ -107,7 +107,7 @@ class Kernel:
         shared_bytes: int = 0,
         stream: Any = None,
     ) -> None:
-        """Queue a launch in the context that owns the arrays, on a PyCUDA `stream` or the default one.
+        """Queue a launch in the context that owns the arrays, on a PyCUDA `stream` or else on the arrays' own.
 
         Arguments are checked against the kernel's signature: a device array for a pointer, a number for a number, and
         a NumPy scalar, a record or `bytes` for a struct or a `__half`.
@@ -115,7 +115,7 @@ class Kernel:
         views = {
             i: view(argument, self._name, f"argument {i + 1}")
             for i, argument in enumerate(arguments)
-            if device_library(argument)
+            if on_device(argument)
         }
         launcher = common_runner((found.form for found in views.values()), self._name)
         if launcher is None:
@@ -130,6 +130,8 @@ class Kernel:
         if not 0 <= shared <= launcher.limits.shared_bytes:
             raise ValueError(f"{self._name}: shared_bytes is {shared}, but must be 0 to {launcher.limits.shared_bytes}")
         step = function, self._sizes("grid", grid), self._sizes("block", block), shared, tuple(values), tuple
+        if stream is None and views:
+            stream = common_stream(list(views.values()))
         launcher.queue([step], (), (), stream)
 
     def _sizes(self, name: str, value: Any) -> tuple[int, ...]:

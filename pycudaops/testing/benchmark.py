@@ -4,9 +4,11 @@ import importlib
 import importlib.util
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import geometric_mean
 from typing import Any
+
+import numpy as np
 
 from pycudaops.matching import Matcher
 from pycudaops.runtime import gpuarrays
@@ -36,6 +38,7 @@ class LayerTimings:
     mean_share: float
     host_us: dict[str, float]
     rows: list[Timing]
+    tensor_host_us: dict[str, float] = field(default_factory=dict)  # on PyTorch's tensors
 
 
 @dataclass(frozen=True)
@@ -96,8 +99,15 @@ def time_row(row: Row, stopwatch: Stopwatch, copy_rate: float, torch: Any = None
     return Timing(row.label, floor, ms, floor / ms, peers)
 
 
-def _host_microseconds(case: Case, stopwatch: Stopwatch) -> float:
-    call, *_ = _call_on_device(Row("", case))
+def _as_tensor(torch: Any, array: Any) -> Any:
+    return array if isinstance(array, np.ndarray) else torch.as_tensor(array, device="cuda")
+
+
+def _host_microseconds(case: Case, stopwatch: Stopwatch, torch: Any = None) -> float:
+    call, *given = _call_on_device(Row("", case))
+    if torch:
+        arrays, outs = ([_as_tensor(torch, array) for array in some] for some in given)
+        (call := case.bind(arrays, outs, without="input_shape"))()
     start = time.perf_counter()
     for _ in range(_HOST_CALLS):
         call()
@@ -115,9 +125,10 @@ def run(declarations: Sequence[Declaration], track: Tracker, peers: bool = True)
                 matcher = [matcher_benchmark.time_row(*row) for row in track(matcher_benchmark.ROWS, description=name)]
                 continue
             host = {case.method: _host_microseconds(case, stopwatch) for case in declaration.tiny}
+            tensors = {case.method: _host_microseconds(case, stopwatch, torch) for case in declaration.tiny if torch}
             pending = track(list(declaration.rows()), description=name)
             rows = [time_row(row, stopwatch, copy_rate, torch) for row in pending]
-            layers.append(LayerTimings(name, geometric_mean(row.share for row in rows), host, rows))
+            layers.append(LayerTimings(name, geometric_mean(row.share for row in rows), host, rows, tensors))
         return Report(
             Context.default().device.name(), copy_rate / 1e6, torch and str(torch.__version__), layers, matcher
         )

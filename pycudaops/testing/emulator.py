@@ -25,7 +25,7 @@ from pycudaops.core.elements import Array, DType, Shape
 from pycudaops.core.errors import CompileError, Error
 from pycudaops.core.plan import Launch, Limits, Plan, Slot, Source
 from pycudaops.runtime import cache, toolkit
-from pycudaops.runtime.arrays import BoundPlan, DeviceLibrary, View
+from pycudaops.runtime.arrays import BoundPlan, DeviceLibrary, Pool, View
 from pycudaops.runtime.signature import parse_signatures
 
 LIMITS = Limits(multiprocessors=132, shared_bytes=227 * 1024)
@@ -129,7 +129,7 @@ class Emulator:
     reverse: bool = False
     limits: Limits = LIMITS
 
-    def bind(self, plan: Plan) -> BoundPlan:
+    def bind(self, plan: Plan, pool: Pool | None = None) -> BoundPlan:
         return functools.partial(self._run, plan)
 
     def _run(self, plan: Plan, addresses: tuple[int, ...], scalars: tuple[float, ...], stream: Any) -> None:
@@ -161,7 +161,7 @@ class _EmulatedArrays(DeviceLibrary):
 
     def view(self, array: EmulatedArray, owner: str, name: str) -> View:
         data = array.data
-        return self.describe(data.shape, data.dtype, array.emulator, data.ctypes.data, data.nbytes)
+        return self.describe(data.shape, data.dtype, array.emulator, data.ctypes.data, owner, name)
 
     def to_host(self, array: EmulatedArray) -> Array:
         return array.data

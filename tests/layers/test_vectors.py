@@ -1,8 +1,5 @@
 """Inputs and outputs recorded from the original implementations."""
 
-import json
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -18,19 +15,7 @@ from pycudaops import (
 )
 from pycudaops.legacy import GaussianPoolCPU, GaussianPoolGPU
 from pycudaops.testing.compare import compare
-
-
-def recorded(operator):
-    cases = {}
-    with np.load(Path(__file__).parents[1] / "vectors.npz") as vectors:
-        for key in vectors:
-            name, case, field = key.split("/")
-            if name == operator:
-                cases.setdefault(case, {})[field] = (
-                    json.loads(vectors[key].item()) if field == "params" else vectors[key]
-                )
-    assert cases
-    return pytest.mark.parametrize("case", cases.values(), ids=cases)
+from tests.recorded import recorded
 
 
 @recorded("gaussian_l2")

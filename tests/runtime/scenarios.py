@@ -244,6 +244,73 @@ def neon_tensors():
     context.pop()
 
 
+def exported(array, **changes):
+    """An array of an unknown library."""
+    return SimpleNamespace(__cuda_array_interface__=array.__cuda_array_interface__ | changes, base=array)
+
+
+def exported_arrays():
+    with KernelRegistry():
+        x, out = gpuarray.to_gpu(X), gpuarray.empty((2, 3, 4, 4), X.dtype)
+        y = POOL.fprop(exported(x, data=(int(x.gpudata), True)))
+        assert type(y) is gpuarray.GPUArray
+        verify(y, POOL.fprop(X))
+        given = exported(out)
+        assert POOL.fprop(x, out=given) is given
+        verify(out, POOL.fprop(X))
+        verify(POOL.fprop(exported(x, shape=(1, 1, 1, 4), strides=(16, 16, -16, 4))), POOL.fprop(X[:1, :1, :1, :4]))
+        assert POOL.fprop(exported(x, shape=(0, 3, 8, 8), data=(0, False), strides=None)).shape == (0, 3, 4, 4)
+        for error, message, source, target in [
+            (ValueError, "out is read-only.*Give a copy", x, exported(out, data=(int(out.gpudata), True))),
+            (ValueError, "x has a mask.*Fill in", exported(x, mask=x), None),
+            (ValueError, "C-contiguous. Copy it", exported(x[:, :, ::2]), None),
+            (ValueError, "must be aligned", exported(x, data=(int(x.gpudata) + 2, False)), None),
+            (TypeError, "x has type >f4", exported(x, typestr=">f4"), None),
+            (TypeError, "out is on the host and x is on a device.*Copy one", exported(x), X[:, :, :4, :4].copy()),
+            (TypeError, "x is a SimpleNamespace", SimpleNamespace(), None),
+        ]:
+            with raises(error, match=f"GaussianPool: .*{message}"):
+                POOL.fprop(source, out=target)
+
+
+def foreign_streams():
+    """Only for the stub driver, whose streams are plain numbers."""
+    log = (ctypes.c_char * 4096).in_dll(DRIVER, "stub_log")
+
+    def steps(call, *arguments, **keywords):
+        log.value = b""
+        call(*arguments, **keywords)
+        return log.value.decode().replace(str(counter("stream") or "none"), "ours")
+
+    with KernelRegistry() as registry:
+        x, out = gpuarray.to_gpu(X), gpuarray.empty((2, 3, 4, 4), X.dtype)
+        for default in (None, 1):
+            assert steps(POOL.fprop, exported(x, stream=default), out=out) == "launch 0;"
+        one = "record 7;wait ours;launch ours;record ours;wait 7;"
+        assert steps(POOL.fprop, exported(x, stream=7), out=exported(out, stream=7)) == one
+        scale = registry.kernel(SCALE_SOURCE, "scale", defines={"T": "float"})
+        assert steps(scale, exported(x, stream=7), np.float16(2), bytes(16), 1, 1, grid=1, block=1) == one
+        # A new result is a GPUArray, which will be used on the default stream.
+        both = "record 7;wait ours;record 0;wait ours;launch ours;record ours;wait 7;record ours;wait 0;"
+        assert steps(POOL.fprop, exported(x, stream=7)) == both
+
+        def lane_and_scratch(stream):
+            GaussianPool(17, 1, 8).fprop(exported(x, stream=stream))
+            return counter("stream"), allocated()
+
+        assert lane_and_scratch(7) == lane_and_scratch(7) < lane_and_scratch(8)
+        assert lane_and_scratch(2)[0] != in_thread(lambda: lane_and_scratch(2))[0]
+        assert len({lane_and_scratch(stream)[0] for stream in range(10**6, 10**6 + 600)}) == 256
+
+
+def memory_that_no_context_owns():
+    with KernelRegistry(1):
+        x = gpuarray.to_gpu(X)
+    ctypes.c_void_p.in_dll(DRIVER, "stub_mapped").value = int(x.gpudata)
+    y = POOL.fprop(exported(x))
+    assert libcuda.pointer_device(int(y.gpudata)) == 1
+
+
 def own_kernel():
     with KernelRegistry() as registry:
         scale = registry.kernel(SCALE_SOURCE, "scale", defines={"T": "float"})
@@ -315,6 +382,8 @@ def two_devices():
             verify(POOL.fprop(x), POOL.fprop(X))
     with raises(ValueError, match=r"Stub card 0 and .* Stub card 1"):
         POOL.fprop(x, out=out)
+    with raises(ValueError, match=r"Stub card 0 and .* Stub card 1.*Copy them"):
+        POOL.fprop(exported(x), out=exported(out))
     with raises(ValueError, match="device is 2, but must be below 2"), KernelRegistry(2):
         pass
 

@@ -59,6 +59,7 @@ def assert_clean(process):
         "views",
         "scratch_is_reused_and_released",
         "neon_tensors",
+        "exported_arrays",
         "own_kernel",
         "edited_files",
         "hostile_options",
@@ -68,8 +69,9 @@ def test_scenario(on_driver, name):
     assert_clean(on_driver(name))
 
 
-def test_two_devices(on_stub):
-    assert_clean(on_stub("two_devices"))
+@pytest.mark.parametrize("name", ["two_devices", "foreign_streams", "memory_that_no_context_owns"])
+def test_scenario_that_needs_the_stub(on_stub, name):
+    assert_clean(on_stub(name))
 
 
 def test_uncaught_exception_exits_normally(on_driver):
@@ -131,10 +133,10 @@ def test_unusable_machine_is_explained(on_stub, tmp_path, variables, message):
 
 def test_importing_and_numpy_arrays_never_touch_cuda(python, stub_driver):
     program = """
-import ctypes, sys, numpy, pycudaops, pycudaops.cli, pycudaops.legacy
+import ctypes, sys, numpy, pycudaops, pycudaops.cli, pycudaops.interop, pycudaops.legacy
 pycudaops.KernelRegistry()
 pycudaops.GaussianPool(2).fprop(numpy.ones((1, 1, 4, 4)))
-assert "pycuda" not in sys.modules
+assert not {"pycuda", "torch", "cupy", "neon"} & set(sys.modules)
 assert not ctypes.c_long.in_dll(ctypes.CDLL("libcuda.so.1"), "stub_initialised").value
 """
     assert_clean(python("-c", program, LD_LIBRARY_PATH=stub_driver))

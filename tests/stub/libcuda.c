@@ -26,9 +26,18 @@ static __thread int depth;
 // What tests read.
 long stub_initialised, stub_launches, stub_modules, stub_bytes, stub_stream;
 char stub_arguments[4096];
+char stub_log[4096];  // the latest events and launches, with their streams
+char* stub_mapped;    // What tests write: an address that no context owns, as mapped memory has none.
 int stub_depth(void) { return depth; }
 
 static int setting(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
+static int note(const char* what, long stream) {
+    pthread_mutex_lock(&lock);
+    size_t used = strlen(stub_log) < sizeof stub_log - 64 ? strlen(stub_log) : 0;
+    sprintf(stub_log + used, "%s %ld;", what, stream);
+    pthread_mutex_unlock(&lock);
+    return OK;
+}
 static Context* current(void) { return depth && stack[depth - 1]->uses ? stack[depth - 1] : 0; }
 
 int cuInit(unsigned flags) { stub_initialised = 1; return setting("STUB_DEVICES", 2) ? OK : NO_DEVICE; }
@@ -103,9 +112,12 @@ int cuMemFree_v2(char* address) {
     pthread_mutex_unlock(&lock);
     return a ? OK : INVALID_VALUE;
 }
-int cuPointerGetAttribute(Context** owner, int attribute, char* address) {
+int cuPointerGetAttribute(void* value, int attribute, char* address) {
     Allocation* a = find(address);
-    return a ? (*owner = a->owner, OK) : INVALID_VALUE;
+    if (!a) return INVALID_VALUE;
+    if (attribute == 9) *(int*)value = a->owner->device;
+    else *(Context**)value = address == stub_mapped ? 0 : a->owner;
+    return OK;
 }
 int cuMemcpyHtoD_v2(void* to, void* from, size_t size) { memcpy(to, from, size); return OK; }
 int cuMemcpyDtoD_v2(void* to, void* from, size_t size) { memcpy(to, from, size); return OK; }
@@ -123,6 +135,8 @@ int cuModuleLoadDataEx(uint64_t* module, const char* image, unsigned count, int*
 }
 int cuModuleGetFunction(uint64_t* function, uint64_t module, const char* name) { *function = module; return OK; }
 int cuStreamCreate(long* stream, unsigned flags) { *stream = 1000 + ++last_id; return OK; }
+int cuEventRecord(long event, long stream) { return current() ? note("record", stream) : INVALID_CONTEXT; }
+int cuStreamWaitEvent(long stream, long event, unsigned flags) { return note("wait", stream); }
 int cuLaunchKernel(uint64_t function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
                    unsigned shared, long stream, void** parameters, void** extra) {
     if (!current() || current()->id != function) return INVALID_HANDLE;
@@ -130,5 +144,5 @@ int cuLaunchKernel(uint64_t function, unsigned gx, unsigned gy, unsigned gz, uns
     memcpy(stub_arguments, extra[1], *(size_t*)extra[3]);
     stub_stream = stream;
     __sync_fetch_and_add(&stub_launches, 1);
-    return OK;
+    return note("launch", stream);
 }
