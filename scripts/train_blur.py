@@ -19,6 +19,7 @@ from pycudaops.interop.torch import BlurPool
 LAYERS = {"timm": BlurPool2d, "ours": BlurPool}
 FORMATS = {"NCHW": torch.contiguous_format, "channels_last": torch.channels_last}
 STEPS, BATCH, SIDE, CLASSES = 20, 128, 224, 10
+SHARING = 8
 TOLERANCE = 0.02  # of the first loss. Each step rounds to bfloat16, and the two layers sum in different orders.
 
 
@@ -56,19 +57,20 @@ def train(layer: type, layout: torch.memory_format, compiled: bool) -> tuple[lis
     return [step().item() for _ in range(STEPS)], milliseconds(step, 10)
 
 
-def both_passes(module: Any, x: torch.Tensor, dy: torch.Tensor) -> None:
+def both_passes(module: Any, inputs: list[torch.Tensor], dy: torch.Tensor) -> None:
+    """Several layers share one call of the autograd engine, as they do in a model."""
     with torch.autocast("cuda", torch.bfloat16):
-        y = module(x)
-    torch.autograd.grad(y, x, dy)
+        outputs = [module(x) for x in inputs]
+    torch.autograd.grad(outputs, inputs, [dy] * len(inputs))
 
 
 def time_layers() -> None:
     for shape in ((128, 64, 112, 112), (128, 128, 56, 56), (128, 256, 28, 28), (128, 512, 14, 14), (8, 128, 28, 28)):
         for name, layout in FORMATS.items():
             x = torch.randn(shape, device="cuda", dtype=torch.bfloat16).contiguous(memory_format=layout)
-            dy = torch.randn_like(BlurPool()(x))
+            inputs, dy = [x.clone().requires_grad_() for _ in range(SHARING)], torch.randn_like(BlurPool()(x))
             modules = (layer(shape[1]).to("cuda", memory_format=layout) for layer in LAYERS.values())
-            theirs, ours = (milliseconds(partial(both_passes, m, x.requires_grad_(), dy), 100) for m in modules)
+            theirs, ours = (milliseconds(partial(both_passes, module, inputs, dy), 10) / SHARING for module in modules)
             print(f"{shape} {name}: timm {theirs:.3f} ms, ours {ours:.3f} ms, ratio {ours / theirs:.2f}")
 
 

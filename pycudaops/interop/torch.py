@@ -107,7 +107,8 @@ class BlurPool(_ImageModule):
     """The anti-aliased downsampling of antialiased-cnns and timm: a binomial blur, and then a stride.
 
     The padding is `(filt_size - 1) // 2` before and `filt_size // 2` after. Any number of channels works: `channels` is
-    only compared with a checkpoint's `filt`, which may be present if it holds this filter.
+    only compared with a checkpoint's `filt`, which may be present if it holds this filter. timm's models pass
+    `device` and `dtype`, which have no effect.
     """
 
     filt_size: int
@@ -115,7 +116,14 @@ class BlurPool(_ImageModule):
     pad_mode: str
 
     def __init__(
-        self, channels: int | None = None, filt_size: int = 3, stride: int = 2, pad_mode: str = "reflect"
+        self,
+        channels: int | None = None,
+        filt_size: int = 3,
+        stride: int = 2,
+        pad_mode: str = "reflect",
+        *,
+        device: Any = None,
+        dtype: Any = None,
     ) -> None:
         layer = blur_pool.BlurPool(filt_size, stride, pad_mode)
         super().__init__(layer)

@@ -110,11 +110,15 @@ class Context:
 
     @contextmanager
     def _pushed(self) -> Iterator[None]:
+        before = libcuda.current_context()
         self._wrapper.push()
         try:
             yield
         finally:
             self.cuda.Context.pop()
+            # PyCUDA goes back to the top of its own stack, but PyTorch may have put another context in its place.
+            if before is not None and libcuda.current_context() != before:
+                libcuda.replace_context(before)
 
 
 class Allocation:

@@ -119,8 +119,11 @@ class Tensors(DeviceLibrary):
         return sys.modules["torch"].device("cuda", ordinal)
 
     def scratch(self, runner: Launcher, size: int) -> tuple[object, int]:
-        tensor = self.empty(runner, (size,), _BYTE)
-        return tensor, tensor.data_ptr()
+        try:  # A storage takes half the time of a tensor.
+            storage = self._torch.UntypedStorage(size, device=self._device(runner.context.ordinal))
+        except self._torch.OutOfMemoryError as error:
+            raise _shortage(runner, (size,), _BYTE, error) from error
+        return storage, storage.data_ptr()
 
     def to_host(self, array: Any) -> Array:
         host: Array = self._view_on_host(array.cpu(), "", "").host

@@ -63,6 +63,16 @@ def context_id(handle: int | None = None) -> int | None:
     return None if _library().cuCtxGetId(handle and c_void_p(handle), byref(unique)) else unique.value
 
 
+def current_context() -> int | None:
+    handle = c_void_p()
+    _call("cuCtxGetCurrent", byref(handle))
+    return handle.value
+
+
+def replace_context(handle: int) -> None:
+    _call("cuCtxSetCurrent", c_void_p(handle))
+
+
 def push_context(handle: int) -> None:
     _call("cuCtxPushCurrent_v2", c_void_p(handle))
 

@@ -191,7 +191,7 @@ def test_blur_pool_reflects_again_on_a_tiny_map(torch_device):
 
 
 def test_blur_pool_loads_only_its_own_filter():
-    model, taps = torch.nn.Sequential(nn.BlurPool(8)), torch.tensor([0.25, 0.5, 0.25])
+    model, taps = torch.nn.Sequential(nn.BlurPool(channels=8, device=None, dtype=None)), torch.tensor([0.25, 0.5, 0.25])
     filt = taps.outer(taps).expand(8, 1, 3, 3)
     for checkpoint in ({}, {"0.filt": filt}, {"0.filt": filt[:1].bfloat16()}):
         kept = dict(checkpoint)

@@ -23,6 +23,7 @@ import pycudaops
 from pycudaops import GaussianPool, KernelRegistry, NearestUpsample
 from pycudaops.legacy import GaussianPoolGPU
 from pycudaops.runtime import libcuda
+from pycudaops.runtime.context import primary_wrapper
 
 DRIVER = ctypes.CDLL("libcuda.so.1")
 STUB = hasattr(DRIVER, "stub_depth")
@@ -102,6 +103,18 @@ def autoinit():
         assert stack() == before
         verify(y, POOL.fprop(X))
     globals()["kept_until_exit"] = y, pycuda.autoinit
+
+
+def another_library_replaces_the_current_context():
+    import pycuda.autoinit
+
+    x = gpuarray.to_gpu(X)
+    libcuda.replace_context(primary_wrapper(0).handle)  # as cudaSetDevice does
+    before = stack()
+    y = POOL.fprop(x)
+    assert stack() == before
+    libcuda.replace_context(pycuda.autoinit.context.handle)
+    verify(y, POOL.fprop(X))
 
 
 def primary_context_first_seen_in_a_thread():

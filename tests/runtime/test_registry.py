@@ -49,6 +49,7 @@ def assert_clean(process):
         "nesting",
         "arrays_outlive_the_with",
         "autoinit",
+        "another_library_replaces_the_current_context",
         "primary_context_first_seen_in_a_thread",
         "context_destroyed_and_made_again",
         "arrays_of_a_context_that_is_not_current",

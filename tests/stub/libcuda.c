@@ -63,6 +63,8 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
 
 int cuCtxPushCurrent_v2(Context* context) { stack[depth++] = context; return OK; }
 int cuCtxPopCurrent_v2(Context** context) { return depth ? (*context = stack[--depth], OK) : INVALID_CONTEXT; }
+int cuCtxGetCurrent(Context** context) { *context = depth ? stack[depth - 1] : 0; return OK; }
+int cuCtxSetCurrent(Context* context) { depth += !depth, stack[depth - 1] = context; return OK; }
 int cuCtxGetDevice(int* device) { return current() ? (*device = current()->device, OK) : INVALID_CONTEXT; }
 int cuCtxGetId(Context* context, uint64_t* id) {
     if (!context) context = current();
