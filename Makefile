@@ -29,7 +29,7 @@ $(BIN)/python:
 	@touch $@
 
 .venv/dev.stamp: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[demo,dev]'
+	$(BIN)/python -m pip install --quiet --editable '.[cluster,demo,dev]'
 	@touch $@
 
 .venv/stub/libcuda.so.1: tests/stub/libcuda.c | $(BIN)/python

@@ -97,7 +97,7 @@ def match_motorcycle(device: str, downscale: int, path: Path) -> None:
     precision = accuracy.precision(matches, truth)
     print(f"Matched the motorcycle pair in {ms:,.1f} ms: {len(matches)} matches, {precision:.1%} within 10 px.")
     print(f"Its dense flow is within 3 px at {within_3:.1%} of the pixels, and within 10 px at {within_10:.1%}.")
-    files.save([path], files.Matched(a, b, matches, downscale))
+    files.save([files.Output.by_suffix(path)], files.Matched(a, b, matches, downscale))
 
 
 def main(picture: str = "demo.png", matches_picture: str = "matches.png", downscale: str = "2") -> None:

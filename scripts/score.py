@@ -9,7 +9,7 @@ import numpy as np
 
 from pycudaops import Error
 from pycudaops.matching import Matcher, densify
-from pycudaops.matching.files import read_image
+from pycudaops.matching.image_files import read_image
 from pycudaops.testing.accuracy import flow_accuracy, precision
 
 

@@ -1,50 +1,23 @@
-"""Matching between files: images as people save them, and outputs that appear whole or not at all."""
+"""Matching between files, with outputs that appear whole or not at all."""
 
 import io
 import os
 import struct
-import tempfile
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
 
+from pycudaops.core.drafts import draft_beside
 from pycudaops.core.elements import Array
 from pycudaops.matching import images, picture
-from pycudaops.matching.flow import densify
+from pycudaops.matching.flow import interpolate
+from pycudaops.matching.image_files import read_image
 from pycudaops.matching.matcher import Matcher
-
-_FORMATS = ("PNG", "JPEG", "TIFF", "PPM", "BMP", "WEBP", "GIF")
-
-
-def _pixels(image: Image.Image) -> Array:
-    if image.mode.startswith("I"):  # Pillow's own conversion would clip 16-bit levels to white.
-        return np.asarray(image).clip(0, 65535).astype(np.uint16)
-    return np.asarray(image if image.mode in ("L", "RGB", "F") else image.convert("RGB"))
-
-
-def read_image(path: Path) -> Array:
-    """Return the picture the right way up, or raise `ValueError` with one line."""
-    too_large = ValueError(f"{path} has more than 100 megapixels. Shrink or crop it")
-    try:
-        # Pillow warns of large images, transparency and odd tags, none of which matters here.
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
-            if image.width * image.height <= images.MAX_PIXELS:
-                return _pixels(ImageOps.exif_transpose(image))
-    except Image.DecompressionBombError:
-        raise too_large from None
-    except UnidentifiedImageError:
-        raise ValueError(f"{path} is not an image, or is cut short. Give a PNG, JPEG, TIFF, PPM or PGM file") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
-        if reason := getattr(error, "strerror", None):
-            raise ValueError(f"{path} cannot be read ({reason}). Check its name and permissions") from None
-        raise ValueError(f"{path} is cut short or damaged ({error}). Save or copy it again") from None
-    raise too_large
 
 
 @dataclass
@@ -53,10 +26,28 @@ class Matched:
     b: Array
     matches: Array  # For .npz, with the code of each one's run as a sixth column.
     downscale: int
+    warnings: list[str] = field(default_factory=list)
 
     @cached_property
     def flow(self) -> Array:
-        return densify(self.matches, self.a, self.downscale)
+        flow, warning = interpolate(self.matches, self.a, self.downscale)
+        if warning and not self.warnings:
+            self.warnings.append(warning)
+        return flow
+
+
+class Images(NamedTuple):
+    a: Array
+    b: Array
+    names: tuple[str, str]
+    blank: list[str]  # the names of those that have one colour
+
+    def match(self, matcher: Matcher) -> Matched:
+        matches = matcher._match(self.a, self.b, names=self.names)
+        if not self.blank:
+            return Matched(self.a, self.b, matches, matcher.downscale)
+        warning = f"{self.blank[0]} is blank, so there are no matches and the flow is zero"
+        return Matched(self.a, self.b, matches[:0], matcher.downscale, [warning])
 
 
 def as_text(matches: Array) -> str:
@@ -87,9 +78,25 @@ _ENCODERS: dict[str, Callable[[Matched], bytes]] = {
 }
 
 
+class Output(NamedTuple):
+    path: Path
+    format: str  # as a suffix
+
+    @classmethod
+    def by_suffix(cls, path: Path) -> "Output":
+        if path.suffix.lower() not in _ENCODERS:
+            raise ValueError(f"{path} must end in one of {', '.join(_ENCODERS)}")
+        return cls(path, path.suffix.lower())
+
+
+def _is_stream(path: Path) -> bool:
+    """Whether `path` is a pipe or a device, such as /dev/null, which must be written to and never replaced."""
+    return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+
+
 def _check_output(path: Path, inputs: Sequence[Path]) -> None:
-    if path.suffix.lower() not in _ENCODERS:
-        raise ValueError(f"{path} must end in one of {', '.join(_ENCODERS)}")
+    if _is_stream(path):
+        return
     target = os.path.realpath(path)
     if os.path.isdir(target) or not (os.path.isdir(folder := os.path.dirname(target)) and os.access(folder, os.W_OK)):
         raise ValueError(f"{path} cannot be written. Name a file in a folder that exists and that you may write to")
@@ -97,28 +104,34 @@ def _check_output(path: Path, inputs: Sequence[Path]) -> None:
         raise ValueError(f"{path} is one of the images. Choose another name for the output")
 
 
-def save(outputs: Sequence[Path], matched: Matched) -> None:
-    """Write each file in the format of its suffix. None takes its name until all are whole."""
-    with ExitStack() as cleanup:
-        drafts = {}
-        try:
-            for path in outputs:
-                target = path.resolve()
-                draft = drafts[target] = Path(
-                    cleanup.enter_context(tempfile.TemporaryDirectory(dir=target.parent)), "draft"
-                )
-                draft.write_bytes(_ENCODERS[path.suffix.lower()](matched))
+def read_pair(a: Path, b: Path, outputs: Sequence[Output]) -> Images:
+    """Check that the outputs can be written, and read the images. A bad file raises a one-line `ValueError`."""
+    for output in outputs:
+        _check_output(output.path, (a, b))
+    pair, names = (read_image(a), read_image(b)), (str(a), str(b))
+    return Images(*pair, names, [name for name, image in zip(names, pair, strict=True) if images.is_blank(image)])
+
+
+def save(outputs: Sequence[Output], matched: Matched) -> Matched:
+    """Write each output, and return `matched`. None takes its name until all are whole and on the disk."""
+    contents = {path: _ENCODERS[kind](matched) for path, kind in outputs}
+    try:
+        with ExitStack() as cleanup:
+            drafts = {}
+            for path, content in contents.items():
+                if _is_stream(path):
+                    path.write_bytes(content)
+                    continue
+                drafts[path] = cleanup.enter_context(draft_beside(Path(os.path.realpath(path))))
+                drafts[path].write_bytes(content)
+                with drafts[path].open("ab") as file:
+                    os.fsync(file)
             for path, draft in drafts.items():
-                draft.replace(path)
-        except OSError as error:
-            raise ValueError(f"{path} cannot be written ({error.strerror}). Make room, or choose another") from None
+                draft.replace(os.path.realpath(path))
+    except OSError as error:
+        raise ValueError(f"{path} cannot be written ({error.strerror}). Make room, or choose another") from None
+    return matched
 
 
-def match_files(matcher: Matcher, a: Path, b: Path, outputs: Sequence[Path]) -> Array:
-    """Match two image files, write the outputs, and return the matches. A bad file raises a one-line `ValueError`."""
-    for path in outputs:
-        _check_output(path, (a, b))
-    pair = read_image(a), read_image(b)
-    matched = Matched(*pair, matcher._match(*pair, names=(str(a), str(b))), matcher.downscale)
-    save(outputs, matched)
-    return matched.matches
+def match_files(matcher: Matcher, a: Path, b: Path, outputs: Sequence[Output]) -> Matched:
+    return save(outputs, read_pair(a, b, outputs).match(matcher))

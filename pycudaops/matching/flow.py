@@ -8,9 +8,7 @@ import warnings
 from typing import Any
 
 import numpy as np
-from scipy import ndimage, sparse
-from scipy.sparse.csgraph import dijkstra
-from scipy.spatial import KDTree
+import scipy  # Its subpackages load on first use, which spares the commands that need no flow half a second.
 
 from pycudaops.core.elements import Array
 from pycudaops.core.plan import ceil_div
@@ -32,7 +30,7 @@ _CHUNK = 256  # matches whose distances are found at once
 
 def _consistent(points: Array, motion: Array, downscale: int) -> Array:
     """Return the matches that move with at least 5 of their 9 nearest, themselves included."""
-    _, nearest = KDTree(points).query(points, _FEWEST)
+    _, nearest = scipy.spatial.KDTree(points).query(points, _FEWEST)
     alike = np.linalg.norm(motion[nearest] - motion[:, None], axis=2) <= 10 * downscale
     return np.flatnonzero(alike.sum(axis=1) >= 5)
 
@@ -40,7 +38,7 @@ def _consistent(points: Array, motion: Array, downscale: int) -> Array:
 def _steps(image: Array, downscale: int) -> tuple[Array, Array, Array]:
     """Return the two ends and the length of each step between adjacent blocks of `downscale` pixels a side."""
     colours = images.colours(image)
-    blurred = ndimage.gaussian_filter(colours, (_BLUR * downscale, _BLUR * downscale, 0), mode="nearest")
+    blurred = scipy.ndimage.gaussian_filter(colours, (_BLUR * downscale, _BLUR * downscale, 0), mode="nearest")
     y, x = (np.minimum(np.arange(0, side, downscale) + downscale // 2, side - 1) for side in image.shape[:2])
     centres, nodes = blurred[y[:, None], x].astype(np.float64), np.arange(len(y) * len(x)).reshape(len(y), len(x))
     starts, ends = np.append(nodes[:-1], nodes[:, :-1]), np.append(nodes[1:], nodes[:, 1:])
@@ -54,8 +52,10 @@ def _regions(image: Array, points: Array, downscale: int) -> tuple[Array, Array,
     x, y = ((points + 0.5) // downscale).astype(np.intp).T
     seeds, chosen = np.unique(np.ravel_multi_index((y, x), grid, mode="clip"), return_index=True)
     starts, ends, lengths = _steps(image, downscale)
-    blocks = sparse.csr_array((lengths, (starts, ends)), shape=(np.prod(grid),) * 2)
-    distances, _, sources = dijkstra(blocks, directed=False, indices=seeds, min_only=True, return_predecessors=True)
+    blocks = scipy.sparse.csr_array((lengths, (starts, ends)), shape=(np.prod(grid),) * 2)
+    distances, _, sources = scipy.sparse.csgraph.dijkstra(
+        blocks, directed=False, indices=seeds, min_only=True, return_predecessors=True
+    )
     owners = np.searchsorted(seeds, sources)
 
     border = owners[starts] != owners[ends]
@@ -63,18 +63,18 @@ def _regions(image: Array, points: Array, downscale: int) -> tuple[Array, Array,
     lengths = lengths[border] + distances[starts] + distances[ends]
     order = np.argsort(lengths, kind="stable")
     links, shortest = np.unique((owners[starts] * len(seeds) + owners[ends])[order], return_index=True)
-    graph = sparse.csr_array((lengths[order][shortest], np.divmod(links, len(seeds))), shape=(len(seeds),) * 2)
+    graph = scipy.sparse.csr_array((lengths[order][shortest], np.divmod(links, len(seeds))), shape=(len(seeds),) * 2)
     return chosen, owners.reshape(grid), graph
 
 
 def _nearest_in_graph(graph: Any, points: Array) -> tuple[Array, Array]:
     """Return each match's nearest, and their distances. Paths stay near it in the plane, so the time is linear."""
-    count, tree = min(_NEIGHBOURS, len(points)), KDTree(points)
+    count, tree = min(_NEIGHBOURS, len(points)), scipy.spatial.KDTree(points)
     nearest, distances = np.empty((len(points), count), np.intp), np.empty((len(points), count))
     for first in range(0, len(points), _CHUNK):
         some = tree.indices[first : first + _CHUNK]
         around = np.unique(tree.query(points[some], min(2 * count, len(points)))[1])
-        found = dijkstra(
+        found = scipy.sparse.csgraph.dijkstra(
             graph[around][:, around], directed=False, indices=np.searchsorted(around, some), limit=6 * _REACH
         )
         best = np.argpartition(found, count - 1, axis=1)[:, :count]
@@ -103,6 +103,14 @@ def densify(matches: Array, a: Array, downscale: int = 2) -> Array:
     `matches` has rows that begin `x1 y1 x2 y2`, and `downscale` is the one that they were found with. Matches that move
     unlike their neighbours are dropped. If fewer than nine are left, the flow is zero and there is a warning.
     """
+    flow, warning = interpolate(matches, a, downscale)
+    if warning:
+        warnings.warn(f"densify: {warning}", stacklevel=2)
+    return flow
+
+
+def interpolate(matches: Array, a: Array, downscale: int) -> tuple[Array, str]:
+    """Return `densify`'s flow and its warning, if any. Python's warnings cannot be told apart by thread."""
     downscale, image = Checker("densify").integer("downscale", downscale), images.prepare("densify", "a", a)
     given = np.asarray(matches, np.float64)
     if given.ndim != 2 or given.shape[1] < 4:
@@ -115,10 +123,8 @@ def densify(matches: Array, a: Array, downscale: int = 2) -> Array:
     points, motion = given[:, :2], given[:, 2:4] - given[:, :2]
     kept = _consistent(points, motion, downscale) if len(points) >= _FEWEST else np.arange(len(points))
     if len(kept) < _FEWEST:
-        warnings.warn(
-            f"densify: only {len(kept)} matches agree with their neighbours, so the flow is zero", stacklevel=2
-        )
-        return np.zeros((rows, columns, 2), np.float32)
+        warning = f"only {len(kept)} matches agree with their neighbours, so the flow is zero"
+        return np.zeros((rows, columns, 2), np.float32), warning
 
     chosen, owners, graph = _regions(image, points[kept], downscale)
     points, motion = points[kept][chosen], motion[kept][chosen]
@@ -126,4 +132,4 @@ def densify(matches: Array, a: Array, downscale: int = 2) -> Array:
     fits[:, 0] -= (points[:, None] @ fits[:, 1:])[:, 0]
     y, x = np.arange(rows)[:, None], np.arange(columns)
     at_origin, with_x, with_y = fits.astype(np.float32).transpose(1, 0, 2)[:, owners[y // downscale, x // downscale]]
-    return np.asarray(at_origin + with_x * x[:, None].astype(np.float32) + with_y * y[..., None].astype(np.float32))
+    return at_origin + with_x * x[:, None].astype(np.float32) + with_y * y[..., None].astype(np.float32), ""

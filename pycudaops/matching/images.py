@@ -30,6 +30,11 @@ def prepare(owner: str, name: str, image: Any) -> Array:
     return levels * 255 if most <= 2 and image.dtype.kind not in "iu" else levels
 
 
+def is_blank(image: Array) -> bool:
+    """Whether every pixel is the same."""
+    return bool((image == image[:1]).all() and (image[0] == image[0, :1]).all())
+
+
 def colours(image: Array) -> Array:
     """Return the grey or RGB channels, as float32."""
     return image[..., : 3 if image.shape[2] >= 3 else 1].astype(np.float32)

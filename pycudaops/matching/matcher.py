@@ -46,6 +46,8 @@ class Matcher:
         }
         if not 1 <= max_scale < inf:
             raise ValueError(_check.complaint("max_scale", max_scale, "finite and at least 1"))
+        reach = min(self._settings["max_rotation"], 180)
+        self._turns = search.turns_between(-reach, reach)
         self._engines: dict[Hashable, Engine] = {}
         self._lock = threading.Lock()
         self._notice = ""
@@ -117,7 +119,7 @@ class Matcher:
             for run in runs:
                 pixels = engine.describe("a", run.a.render(pair[0])), engine.describe("b", run.b.render(pair[1]))
                 bests.append(engine.correlate(*engine.cut(*pixels)))
-        if len(runs) == 1:
+        if [run.code for run in runs] == [0]:
             records = np.pad(bests[0].matches, [(0, 0), (0, 1)])
         else:
             records = search.merge(runs, [best.records for best in bests], downscale)
@@ -126,7 +128,7 @@ class Matcher:
 
     def _affordable_runs(self, engine: Engine, a: Shape, b: Shape) -> list[search.Run]:
         def cost(downscale: int) -> tuple[list[search.Run], int]:
-            runs = list(search.list_runs(a, b, downscale, self._settings["max_scale"], self._settings["max_rotation"]))
+            runs = list(search.list_runs(a, b, downscale, self._settings["max_scale"], self._turns))
             return runs, max(
                 engine.bytes_needed(run.level_0(downscale), DEPTH, max(prod(seen.shape) for seen in run))
                 for run in runs
@@ -165,3 +167,11 @@ class Matcher:
             toolkit.choose_target(toolkit.find_nvcc(), launcher.context.architecture)
             toolkit.find_host_compiler()
         return launcher
+
+
+class TurningMatcher(Matcher):
+    """Tries these `turns` of 45 degrees, which need not include 0. It is not pickled."""
+
+    def __init__(self, turns: list[int], **settings: Any) -> None:
+        super().__init__(**settings)
+        self._turns = turns

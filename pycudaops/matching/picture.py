@@ -2,7 +2,7 @@
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
-from scipy import ndimage
+import scipy
 
 from pycudaops.core.elements import Array
 from pycudaops.matching import images
@@ -45,7 +45,9 @@ def _with_dots(a: Image.Image, b: Image.Image, matches: Array, patch: int) -> li
 
 def _warp(b: Image.Image, flow: Array) -> Image.Image:
     where = np.indices(flow.shape[:2]) + np.moveaxis(flow, 2, 0)[::-1]
-    bands = [ndimage.map_coordinates(np.asarray(band), where, order=1, mode="grid-constant") for band in b.split()]
+    bands = [
+        scipy.ndimage.map_coordinates(np.asarray(band), where, order=1, mode="grid-constant") for band in b.split()
+    ]
     return Image.fromarray(np.stack(bands, axis=2))
 
 

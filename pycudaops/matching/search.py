@@ -85,8 +85,13 @@ class Run(NamedTuple):
         return 1 + len(levels_above(self.level_0(downscale)))
 
 
-def list_runs(a: Shape, b: Shape, downscale: int, max_scale: float, max_rotation: float) -> Iterator[Run]:
-    """Give the plain run first. Ratios that would leave an image too small to match are left out."""
+def turns_between(least: float, most: float) -> list[int]:
+    """Return the multiples of 45 degrees from `least` to `most`, as turns from 0 to 7."""
+    return [turn for turn in range(8) if (45 * turn - least) % 360 <= most - least]
+
+
+def list_runs(a: Shape, b: Shape, downscale: int, max_scale: float, turns: Sequence[int]) -> Iterator[Run]:
+    """Give the runs at full size first. Ratios that would leave an image too small to match are left out."""
 
     def steps(shape: Shape) -> Iterator[int]:
         views = (View(shape, step) for step in count(1))
@@ -94,7 +99,6 @@ def list_runs(a: Shape, b: Shape, downscale: int, max_scale: float, max_rotation
         return (view.steps for view in wanted)
 
     ratios = [(0, 0), *((0, step) for step in steps(b)), *((step, 0) for step in steps(a))]
-    turns = [n for n in range(8) if 45 * min(n, 8 - n) <= max_rotation]
     for (a_steps, b_steps), turn in product(ratios, turns):
         yield Run(View(a, a_steps), View(b, b_steps, turn))
 
@@ -104,7 +108,7 @@ def merge(runs: Sequence[Run], findings: Sequence[Array], downscale: int) -> Arr
 
     A run's findings are `x1 y1 x2 y2 score` for each patch and then each block, in its downscaled views.
     """
-    plain = runs[0]
+    plain = Run(*(View(view.original) for view in runs[0]))
     merged = [np.zeros((*(side // downscale // 4 for side in view.original), 6), np.float32) for view in plain]
     for run, found in zip(runs, findings, strict=True):
         records = np.column_stack([found, np.full(len(found), run.code, np.float32)])

@@ -107,7 +107,7 @@ class Launcher:
 
             def queue_with_loan(addresses: tuple[int, ...], scalars: tuple[float, ...], stream: Any) -> None:
                 _loan, start = pool(self, total)  # The pool lends it again only to later work on the same stream.
-                queue(addresses, scalars + tuple([start + offset for offset in offsets]), stream)
+                queue(addresses, (*scalars, *map(start.__add__, offsets)), stream)
 
             return queue_with_loan
 

@@ -147,7 +147,12 @@ def test_scale_search(matcher, flipped):
 
 def test_runs_cover_the_range_and_stop_at_tiny_images():
     def codes(max_scale, max_rotation):
-        return sorted(run.code for run in search.list_runs((40, 40), (70, 70), 2, max_scale, max_rotation))
+        return sorted(
+            run.code
+            for run in search.list_runs(
+                (40, 40), (70, 70), 2, max_scale, search.turns_between(-max_rotation, max_rotation)
+            )
+        )
 
     assert codes(1.4, 44) == [0]
     assert codes(1.41, 45) == [-8, -7, -1, 0, 1, 7, 8, 9, 15]

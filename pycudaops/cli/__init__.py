@@ -1,0 +1,37 @@
+"""The `pycudaops` command. Each subcommand imports what it needs, so that the others start quickly."""
+
+import click
+
+from pycudaops import __version__
+from pycudaops.cli.checks import bench, selftest
+from pycudaops.cli.common import runnable
+from pycudaops.cli.deepmatching import deepmatching
+from pycudaops.cli.match import match
+
+
+@click.group(commands=[bench, deepmatching, match, selftest])
+@click.version_option(__version__)
+def main() -> None:
+    """GPU layers on PyCUDA that run at the speed of the card's memory."""
+
+
+@main.command()
+def info() -> None:
+    """Show the card, driver, nvcc, PyCUDA and cache, and how to get whatever is missing."""
+    from pycudaops.runtime.survey import survey
+
+    for part, finding in survey().items():
+        click.echo(f"{part:<15}" + finding.replace("\n", "\n" + " " * 15))
+
+
+@main.command("setup-gpu")
+def setup_gpu() -> None:
+    """Install nvcc and build PyCUDA in this environment.
+
+    It needs g++, Python's headers and NVIDIA's driver 580 or later, but no CUDA toolkit.
+    """
+    from pycudaops.runtime.install import install_pycuda
+
+    with runnable():
+        install_pycuda(click.echo)
+    click.echo("PyCUDA is installed. Check it with `pycudaops selftest`.")

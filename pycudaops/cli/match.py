@@ -1,0 +1,120 @@
+"""`pycudaops match`: one pair of images, or a list of them."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from pycudaops.cli.common import CannotRun, matching_files, progress_bar, warn
+
+if TYPE_CHECKING:
+    from pycudaops.matching import Matcher
+    from pycudaops.matching.batch import Outcome
+    from pycudaops.matching.files import Output
+
+_PATH = click.Path(path_type=Path, readable=False)
+_INTERRUPTED = 130
+
+
+def match_pair(matcher: "Matcher", a: Path, b: Path, outputs: "list[Output]") -> None:
+    """Write the outputs or, if there are none, print the matches."""
+    from pycudaops.matching import files
+
+    matched = files.match_files(matcher, a, b, outputs)
+    for warning in matched.warnings:
+        warn(warning)
+    if not outputs:
+        click.echo(files.as_text(matched.matches), nl=False)
+
+
+def _match_list(matcher: "Matcher", path: Path, overwrite: bool, scheduler: str | None) -> None:
+    from pycudaops.matching import batch, pair_list
+
+    listed, start = pair_list.read(path), time.perf_counter()
+    pairs = [pair for pair in listed if overwrite or not pair.is_done]
+    if scheduler is None:
+        outcomes = batch.run(matcher, pairs)
+    else:
+        try:
+            from pycudaops.matching import cluster
+        except ModuleNotFoundError as error:
+            raise CannotRun(str(error)) from error
+        outcomes = cluster.run(matcher, pairs, scheduler, warn)
+    finished: list[Outcome] = []
+    try:
+        with closing(outcomes):
+            _follow(outcomes, len(pairs), finished)
+        batch.remove_drafts(listed)
+    except KeyboardInterrupt:
+        raise SystemExit(_INTERRUPTED) from None
+    finally:
+        _summarise(finished, len(listed) - len(pairs), len(pairs) - len(finished), time.perf_counter() - start)
+    raise SystemExit(int(any(outcome.failure for outcome in finished)))
+
+
+def _follow(outcomes: "Iterator[Outcome]", count: int, finished: "list[Outcome]") -> None:
+    with progress_bar() as progress:
+        for outcome in progress.track(outcomes, total=count, description="Matching"):
+            finished.append(outcome)
+            for warning in outcome.warnings:
+                progress.console.out(f"Warning: line {outcome.line}: {warning}", highlight=False)
+
+
+def _summarise(finished: "list[Outcome]", skipped: int, left: int, seconds: float) -> None:
+    failed = sorted(outcome for outcome in finished if outcome.failure)
+    for outcome in failed:
+        click.echo(f"Failed: line {outcome.line}: {outcome.failure}", err=True)
+    counts = f"{len(finished) - len(failed)} matched in {seconds:.1f} s, {skipped} already done, {len(failed)} failed"
+    click.echo(counts + (f", {left} left. Run it again to go on." if left else "."), err=True)
+
+
+@click.command()
+@click.argument("a", type=_PATH, required=False)
+@click.argument("b", type=_PATH, required=False)
+@click.option(
+    "-o",
+    "--output",
+    "outputs",
+    multiple=True,
+    type=_PATH,
+    help="A .txt, .npz, .flo or .png file to write. May be repeated. Without it, the text goes to standard output.",
+)
+@click.option(
+    "--pairs", type=_PATH, metavar="FILE", help="Match each line of this list: A, B and OUTPUT, between tabs."
+)
+@click.option("--overwrite", is_flag=True, help="With --pairs, also match the pairs whose output exists.")
+@click.option("--scheduler", metavar="ADDRESS", help="With --pairs, run on the workers of this Dask scheduler.")
+@click.option("--downscale", default=2, show_default=True, help="Match at the size divided by this whole factor.")
+@click.option("--max-scale", default=1.0, show_default=True, help="Search over zooms up to this ratio, either way.")
+@click.option("--max-rotation", default=0.0, show_default=True, help="Search over turns up to this many degrees.")
+@click.option("--device", type=click.Choice(["auto", "gpu", "cpu"]), default="auto", show_default=True)
+def match(
+    a: Path | None,
+    b: Path | None,
+    outputs: tuple[Path, ...],
+    pairs: Path | None,
+    overwrite: bool,
+    scheduler: str | None,
+    **settings: Any,
+) -> None:
+    """Match image A to image B, or each pair in a list.
+
+    Exits 1 on a bad file, a job too large for the memory or a pair that failed, and 3 if the GPU or the scheduler
+    cannot be used.
+    """
+    from pycudaops.matching import Matcher, files
+
+    with matching_files():
+        if pairs is not None:
+            if a or outputs:
+                raise click.UsageError("--pairs takes no A, B or -o: the list names them.")
+            _match_list(Matcher(**settings), pairs, overwrite, scheduler)
+        elif overwrite or scheduler is not None:
+            raise click.UsageError("--overwrite and --scheduler need --pairs.")
+        elif a is None or b is None:
+            raise click.UsageError("Give two images, A and B, or --pairs.")
+        else:
+            match_pair(Matcher(**settings), a, b, list(map(files.Output.by_suffix, outputs)))
