@@ -1,17 +1,47 @@
 """The demo, and the Python examples in the README and the docs."""
 
+import os
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
+
+from pycudaops.testing.matcher_benchmark import moved_pair
 
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
 
 
+def follow_the_shell_example(text, folder):
+    """Without ffmpeg, its line is left out, and the frames are put there instead."""
+    (script,) = re.findall(r"```sh\n(.*?)```", text, re.DOTALL)
+    (folder / "source").mkdir()
+    for number, frame in enumerate(moved_pair(64, 48, (4, 2)), 1):
+        Image.fromarray(frame).save(folder / f"source/{number:06}.ppm")
+    if shutil.which("ffmpeg"):
+        script = "ffmpeg -i source/%06d.ppm video.mp4\n" + script
+    else:
+        script = re.sub("ffmpeg .*", "cp source/* frames", script)
+    program = 'pycudaops() { "$0" -m pycudaops "$@"; }\n' + script
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+    subprocess.run(
+        ["bash", "-ec", program, sys.executable], cwd=folder, env=variables, stdin=subprocess.DEVNULL, check=True
+    )
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(python, stub_driver, gpu_name, tmp_path, page):
     text = page.read_text()
+    if page.stem == "cupy":
+        pytest.importorskip("cupy") if gpu_name else pytest.skip("no GPU")
+    if page.stem == "neon":
+        shutil.copytree(ROOT / "tests/stub/neon", tmp_path / "neon")
+    if page.stem == "video":
+        follow_the_shell_example(text, tmp_path)
     for name, code in re.findall(r"```cuda\n// (\S+)\n(.*?)```", text, re.DOTALL):
         (tmp_path / name).write_text(code)
     program = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))

@@ -41,7 +41,7 @@ class _Module(torch.nn.Module):
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in json.loads(self._settings))
 
     def _refuse_gradient(self, name: str, tensor: Tensor | None) -> None:
-        if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
+        if isinstance(tensor, Tensor) and tensor.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{type(self).__name__}: {name} requires a gradient, but gets none. Give {name}.detach()")
 
 
@@ -50,14 +50,11 @@ class _ImageModule(_Module):
 
     def __init__(self, layer: Layer) -> None:
         super().__init__(layer)
-        self._channels_last_settings = json.dumps(layer.__getstate__() | {"layout": "NHWC"})
+        self._channels_last_settings = json.dumps(layer.__getstate__() | {"layout": "channels_last"})
 
     def _resample(self, operator: Any, x: Tensor) -> Tensor:
-        # channels_last is NHWC with its axes renamed. Autograd renames them for the gradient too.
-        if self.layout == "NCHW" and x.ndim == 4 and x.stride(1) == 1 and x.stride(3) > 1:
-            y: Tensor = operator(x.permute(0, 2, 3, 1), self._channels_last_settings).permute(0, 3, 1, 2)
-        else:
-            y = operator(x, self._settings)
+        last = self.layout == "NCHW" and isinstance(x, Tensor) and x.ndim == 4 and x.stride(1) == 1 and x.stride(3) > 1
+        y: Tensor = operator(x, self._channels_last_settings if last else self._settings)
         return y
 
 

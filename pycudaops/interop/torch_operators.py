@@ -4,7 +4,8 @@ Every layer is linear in its first input once a few tensors are fixed, such as t
 backward operator is the adjoint of that linear map, so the two give each other's derivatives, to any order.
 
 Exported programs hold the operators' names and arguments, so these never change. `settings` is the layer's
-hyperparameters as JSON: one string costs the dispatcher less than seven lists. Results are always contiguous.
+hyperparameters as JSON: one string costs the dispatcher less than seven lists. The strides of a result never
+depend on those of the inputs.
 """
 
 import json
@@ -13,10 +14,9 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
-_library = torch.library.Library("pycudaops", "DEF")  # type: ignore[no-untyped-call]
+from pycudaops.interop.torch_dispatch import Operator, Rules
 
 
 def _first(results: Any) -> Tensor:
@@ -28,37 +28,8 @@ def _map(function: Callable[..., Any], results: Any) -> Any:
     return tuple(map(function, results)) if isinstance(results, tuple) else function(results)
 
 
-def _contiguous(tensors: Sequence[Tensor | None]) -> list[Any]:
-    return [tensor if tensor is None or tensor.is_cpu else tensor.contiguous() for tensor in tensors]
-
-
-class _Operator:
-    """A registered operator and its derivatives. Call it as the operator."""
-
-    def __init__(
-        self, name: str, schema: str, run: Any, fake: Any, batch: Any, keep: Any, reverse: Any, forward: Any
-    ) -> None:
-        _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])  # type: ignore[no-untyped-call]
-        for device in ("CPU", "CUDA"):
-            _library.impl(name, run, device)  # type: ignore[no-untyped-call]
-        self.overload = overload = getattr(torch.ops.pycudaops, name).default
-        torch.library.register_fake(overload, fake, lib=_library)
-        torch.library.register_vmap(overload, batch, lib=_library)
-        torch.library.register_autograd(overload, reverse, setup_context=keep, lib=_library)
-        # A registered derivative fails under torch.func, and gives zeros in forward mode. This route is slower.
-        rules = {
-            "forward": lambda *inputs: overload(*inputs),
-            "setup_context": keep,
-            "backward": reverse,
-            "jvp": forward,
-        }
-        members = {name: staticmethod(rule) for name, rule in rules.items()} | {"generate_vmap_rule": True}
-        self._function: Any = type(name, (torch.autograd.Function,), members)
-
-    def __call__(self, *inputs: Any) -> Any:
-        if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
-            return self._function.apply(*inputs)
-        return self.overload(*inputs)
+def _dense(tensor: Tensor | None) -> Any:
+    return tensor if tensor is None or tensor.is_cpu else tensor.contiguous()
 
 
 class Operators(ABC):
@@ -67,34 +38,47 @@ class Operators(ABC):
     inputs: ClassVar[str] = "Tensor x"
     results: ClassVar[str] = "Tensor"  # Only the first has a gradient.
     fixed: ClassVar[tuple[str, ...]] = ()  # what the linear map depends on, named as `bprop` names it
+    options: ClassVar[dict[str, Any]] = {}  # for `bprop`
 
     def __init__(self, name: str, kind: type) -> None:
-        self.layer: Callable[[str], Any] = lru_cache(maxsize=256)(lambda settings: kind(**json.loads(settings)))
-        self._keywords = [argument.split()[1] for argument in self.fixed]
-        self.apply = _Operator(
-            name,
-            f"({self.inputs}, str settings) -> {self.results}",
-            self._run,
-            lambda *inputs: self.fake(self.layer(inputs[-1]), *inputs[:-1]),
-            self._batch,
-            self._keep,
-            self._reverse,
-            self._forward,
+        self._kind, self._keywords = kind, [argument.split()[1] for argument in self.fixed]
+        self.layer: Callable[[str], Any] = lru_cache(maxsize=256)(lambda settings: self.build(json.loads(settings)))
+        rules = Rules(
+            run=lambda *inputs: self.run(self.layer(inputs[-1]), *inputs[:-1]),
+            fake=lambda *inputs: self.fake(self.layer(inputs[-1]), *inputs[:-1]),
+            vmap=self._batch,
+            setup_context=self._keep,
+            backward=self._reverse,
+            jvp=self._forward,
         )
-        self.adjoint: _Operator = _Operator(
-            f"{name}_backward",
-            f"({', '.join(['Tensor dy', *self.fixed])}, str settings, SymInt[] input_shape) -> Tensor",
-            self._run_adjoint,
-            lambda dy, *others: dy.new_empty(others[-1]),
-            self._batch_adjoint,
-            self._keep_adjoint,
-            self._reverse_adjoint,
-            lambda ctx, tangent, *_: self.adjoint(tangent, *ctx.saved_tensors, ctx.settings, ctx.input_shape),
+        self.apply = Operator(name, f"({self.inputs}, str settings) -> {self.results}", rules)
+        rules = Rules(
+            run=lambda *inputs: self.run_adjoint(self.layer(inputs[-2]), inputs[-1], *inputs[:-2]),
+            fake=lambda *inputs: self.fake_adjoint(self.layer(inputs[-2]), inputs[-1], inputs[0]),
+            vmap=self._batch_adjoint,
+            setup_context=self._keep_adjoint,
+            backward=self._reverse_adjoint,
+            jvp=lambda ctx, tangent, *_: self.adjoint(tangent, *ctx.saved_tensors, ctx.settings, ctx.input_shape),
         )
+        arguments = ", ".join(["Tensor dy", *self.fixed, "str settings", "SymInt[] input_shape"])
+        self.adjoint: Operator = Operator(f"{name}_backward", f"({arguments}) -> Tensor", rules)
+
+    def build(self, hyperparameters: dict[str, Any]) -> Any:
+        return self._kind(**hyperparameters)
+
+    def run(self, layer: Any, *inputs: Any) -> Any:
+        return layer.fprop(*map(_dense, inputs), inference=True)
+
+    def run_adjoint(self, layer: Any, shape: Sequence[int], dy: Tensor, *fixed: Any) -> Any:
+        keywords = dict(zip(self._keywords, map(_dense, fixed), strict=True))
+        return layer.bprop(_dense(dy), input_shape=shape, **keywords, **self.options)
 
     @abstractmethod
     def fake(self, layer: Any, *inputs: Any) -> Any:
         """Return empty results. Sizes may be symbolic."""
+
+    def fake_adjoint(self, layer: Any, shape: Sequence[int], dy: Tensor) -> Tensor:
+        return dy.new_empty(shape)
 
     def fix(self, layer: Any, inputs: Sequence[Any], results: Any) -> Sequence[Tensor | None]:
         """Return the tensors that `fixed` names."""
@@ -104,24 +88,12 @@ class Operators(ABC):
         """Return the linear map of `x`, by differentiable operators."""
         return _first(self.apply(x, *fixed, settings))
 
-    def bprop(self, layer: Any, dy: Tensor, out: Tensor, **fixed: Any) -> None:
-        layer.bprop(dy, out=out, **fixed)
-
     def batched(self, call: Callable[..., Any], size: int, tensors: Sequence[Any], shape: Sequence[int]) -> Any:
         """Return `call(tensors, shape)` for a batch that leads each tensor. `shape` is that of one input."""
         merged = call(
             [None if tensor is None else tensor.flatten(0, 1) for tensor in tensors], [size * shape[0], *shape[1:]]
         )
         return _map(lambda result: result.unflatten(0, (size, shape[0])), merged)
-
-    def _run(self, *inputs: Any) -> Any:
-        return self.layer(inputs[-1]).fprop(*_contiguous(inputs[:-1]), inference=True)
-
-    def _run_adjoint(self, *inputs: Any) -> Tensor:
-        dy, *fixed = _contiguous(inputs[:-2])
-        dx: Tensor = dy.new_empty(inputs[-1])
-        self.bprop(self.layer(inputs[-2]), dy, dx, **dict(zip(self._keywords, fixed, strict=True)))
-        return dx
 
     def _keep(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         *tensors, settings = inputs

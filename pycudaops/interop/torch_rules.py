@@ -1,7 +1,7 @@
 """What PyTorch must know of each layer: its results' shapes, its linear map, and how to batch it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,36 @@ from pycudaops.layers.pyramid.level import AXES
 from pycudaops.layers.radial_mask import RadialMask
 
 
+class _ChannelsLast(NamedTuple):
+    """An NHWC layer, for tensors whose axes are in the order NCHW."""
+
+    layer: Any
+
+
+def _as_nhwc(method: Any) -> Any:
+    """Make a method of (layer, perhaps a shape, tensor) take `_ChannelsLast` too."""
+
+    def renaming(self: Operators, layer: Any, *given: Any) -> Any:
+        if type(layer) is not _ChannelsLast:
+            return method(self, layer, *given)
+        shapes = [(n, h, w, c) for n, c, h, w in given[:-1]]
+        # In place, since autograd forbids changing a result that is a view.
+        return method(self, layer.layer, *shapes, given[-1].permute(0, 2, 3, 1)).transpose_(1, 3).transpose_(2, 3)
+
+    return renaming
+
+
 class _Resampling(Operators):
+    """Its `layout` may also be "channels_last"."""
+
+    def build(self, hyperparameters: dict[str, Any]) -> Any:
+        if hyperparameters["layout"] == "channels_last":
+            return _ChannelsLast(super().build(hyperparameters | {"layout": "NHWC"}))
+        return super().build(hyperparameters)
+
+    run, run_adjoint, fake_adjoint = map(_as_nhwc, (Operators.run, Operators.run_adjoint, Operators.fake_adjoint))
+
+    @_as_nhwc
     def fake(self, layer: Any, x: Tensor) -> Tensor:
         return x.new_empty(layer._output_shape("x", tuple(x.shape)))
 
@@ -35,12 +64,10 @@ class _Masking(Operators):
 class _Selecting(Operators):
     results = "(Tensor, Tensor)"
     fixed = ("Tensor indices",)
+    options: ClassVar[dict[str, Any]] = {"check": False}
 
     def fix(self, layer: Any, inputs: Sequence[Any], results: Any) -> Sequence[Tensor | None]:
         return (results[1],)
-
-    def bprop(self, layer: Any, dy: Tensor, out: Tensor, **fixed: Any) -> None:
-        layer.bprop(dy, out=out, check=False, **fixed)
 
 
 class _Sorting(_Selecting):

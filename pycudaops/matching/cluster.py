@@ -20,7 +20,7 @@ with needs_extra("cluster", "--scheduler"):
     import distributed
 
 _CONNECTING_SECONDS = 10
-_SUBMITTED = 4096  # pairs at once
+_FIRST, _MOST = 64, 4096  # pairs submitted at once. Submitting takes time, so their number grows as pairs finish.
 
 _matching = threading.Lock()  # A worker's threads read and write together, but its memory holds only one match.
 _worker_matcher: Callable[[bytes], Matcher] = lru_cache(maxsize=1)(pickle.loads)
@@ -37,7 +37,8 @@ def _match_on_worker(pair: Pair, pickled_matcher: bytes) -> Outcome:
 
 
 def _connect(address: str) -> Any:
-    logging.getLogger("distributed.client").setLevel(logging.CRITICAL)  # It logs what it recovers from, or we report.
+    for name in ("distributed", "distributed.client"):  # They log faults that Dask recovers from, or that we report.
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
         return distributed.Client(address, timeout=_CONNECTING_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
@@ -76,8 +77,8 @@ def run(
                 waiting[future.key] = pair
                 completed.add(future)
 
-        submit(_SUBMITTED)
+        submit(_FIRST)
         for future in completed:
             yield _outcome(waiting.pop(future.key), future)
             future.release()  # Or it would be matched again if its worker died.
-            submit(1)
+            submit(min(2, _MOST - len(waiting)))

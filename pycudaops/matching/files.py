@@ -52,10 +52,9 @@ class Images(NamedTuple):
 
 def as_text(matches: Array) -> str:
     """Return DeepMatching's format, whose coordinates count from a picture's corner."""
-    corners, scores = np.rint(matches[:, :4] + 0.5).astype(int).tolist(), matches[:, 4].tolist()
-    return "".join(
-        f"{x1} {y1} {x2} {y2} {score:.6g} 0\n" for (x1, y1, x2, y2), score in zip(corners, scores, strict=True)
-    )
+    fields = np.empty((len(matches), 5), object)
+    fields[:, :4], fields[:, 4] = np.rint(matches[:, :4] + 0.5).astype(int), matches[:, 4]
+    return "%d %d %d %d %.6g 0\n" * len(matches) % tuple(fields.flat)
 
 
 def _npz(matched: Matched) -> bytes:

@@ -59,6 +59,8 @@ def read(path: Path) -> list[Pair]:
                     raise ValueError(f"{pair.output.path} is also the output of line {first}. Give each its own")
         except ValueError as error:
             raise ValueError(f"{path}, line {number}: {error}") from None
+    if not pairs:
+        raise ValueError(f"{path} lists no pairs. Give lines of A, B and OUTPUT, with one tab between each two")
     for pair in pairs:
         for image in (pair.a, pair.b):
             if writer := written.get(os.path.realpath(image)):

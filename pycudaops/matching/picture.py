@@ -1,8 +1,8 @@
 """Draws a result: the two images with their matches, the flow, and the second image warped onto the first."""
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
 import scipy
+from PIL import Image, ImageDraw, ImageFont
 
 from pycudaops.core.elements import Array
 from pycudaops.matching import images

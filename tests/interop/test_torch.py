@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -143,6 +144,16 @@ def test_all_compile_as_one_graph(torch_device):
 
 
 @every_case
+def test_tracers_see_the_operator(name, torch_device):
+    module, inputs = make(name, torch_device)
+    assert "torch.ops.pycudaops." in torch.fx.symbolic_trace(module).code
+    assert "torch.ops.pycudaops." in make_fx(module)(*inputs).code
+    y = first(module(*inputs))
+    (rows,) = torch.autograd.grad(y, inputs[0], torch.stack([y, -y]), is_grads_batched=True, retain_graph=True)
+    assert_close(rows[1], torch.autograd.grad(y, inputs[0], -y)[0])
+
+
+@every_case
 def test_any_strides_and_the_inputs_type_under_autocast(name, torch_device):
     for dtype in (torch.bfloat16, torch.float32):
         module, inputs = make(name, torch_device, dtype)
@@ -160,10 +171,12 @@ def test_channels_last_is_kept_with_no_copy(name, torch_device):
     with Calls() as calls:
         y = module(last)
         (dx,) = torch.autograd.grad(y, last, y)
-    assert {str(operator).split(".")[1] for operator, _ in calls.seen if operator.namespace == "aten"} <= {
-        "permute",
-        "detach",
-    }
+    assert {operator.namespace for operator, _ in calls.seen if "detach" not in str(operator)} == {"pycudaops"}
+    for operator, (given, *others) in calls.seen:
+        if operator.namespace == "pycudaops":
+            torch.library.opcheck(operator, (given.detach().requires_grad_(), *others))
+    assert module(last).stride() == y.stride()
+    assert_close(torch.vmap(module)(last[None])[0], y)
     assert y.is_contiguous(memory_format=torch.channels_last)
     assert dx.is_contiguous(memory_format=torch.channels_last)
     assert_close((y, dx), (module(x), torch.autograd.grad(plain := module(x), x, plain)[0]))

@@ -102,6 +102,7 @@ GOOD = "0.ppm\t1.ppm\tout/a.txt\n\n"
         ((GOOD + "é").encode("cp1252"), "is not UTF-8"),
         (GOOD.encode("utf-16"), "is not UTF-8"),
         (GOOD.encode("utf-16-le"), "is not UTF-8"),
+        ("\n", "lists no pairs"),
         (None, "clip/list cannot be read"),
     ],
     ids=lambda value: str(value)[-24:],
