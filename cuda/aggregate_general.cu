@@ -1,4 +1,6 @@
-// Aggregate and its gradient, for any shape. A thread owns elements of the result, and gathers all that they need.
+// Aggregate with pooling, and its gradient, for any shape.
+//
+// A thread owns elements of the result, and gathers all that they need.
 #include "include/averaging.cuh"
 
 // The axes of the result, from the last.
@@ -17,7 +19,6 @@ struct Axes {
 };
 
 __device__ __forceinline__ bool has_value(const T* lower, const Volume& volume, const Cell& child) {
-    if (!POOL) return volume.has(child);
     const Cell centre{child.i, child.j, 2 * child.y, 2 * child.x};
     if (volume.has(centre) && Sum(lower[volume.offset(centre)]) != kLowest) return true;  // which saves a search
     return volume.has_patch(child) && find_winner<Nan::wins>(lower, volume, child).exists();
@@ -41,9 +42,7 @@ extern "C" __global__ void aggregate_gather(const T* __restrict__ lower, const f
             const Cell child = level.child(cell, c);
             if (!has_value(lower, level.lower, child)) continue;
             mask |= 1 << c;
-            const Sum weight = averaging.weight(child);
-            if (POOL) sum += weight * find_winner<Nan::wins>(lower, level.lower, child).value;
-            else sum += weight * Sum(lower[level.lower.offset(child)]);
+            sum += averaging.weight(child) * find_winner<Nan::wins>(lower, level.lower, child).value;
         }
         sum = scaled(sum, averaging.factor(cell, mask));
         upper[n] = T(RECTIFY ? Sum(rectify(sum)) : sum);
@@ -72,8 +71,8 @@ extern "C" __global__ void aggregate_backward_gather(const T* __restrict__ duppe
         return averaging.weight(cell) * sum;
     };
     axes.for_each([&](Index n, const Cell& position) {
-        Sum sum = POOL ? 0 : gradient_of(position);
-        for (Offset y = position.y / 2; POOL && y <= (position.y + 1) / 2; y++)
+        Sum sum = 0;
+        for (Offset y = position.y / 2; y <= (position.y + 1) / 2; y++)
             for (Offset x = position.x / 2; x <= (position.x + 1) / 2; x++) {
                 const Cell cell{position.i, position.j, y, x};
                 const auto winner = find_winner<Nan::wins>(lower, level.lower, cell);

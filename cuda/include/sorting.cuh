@@ -63,22 +63,31 @@ struct PerDigit {
     }
 };
 
+// One instruction, where nvcc would take two.
+__device__ __forceinline__ unsigned in_all(unsigned a, unsigned b, unsigned c) {
+#ifdef __CUDA_ARCH__
+    asm("lop3.b32 %0, %0, %1, %2, 0x80;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+#else
+    return a & b & c;
+#endif
+}
+
 // Returns the lanes whose digit is this lane's. With `match.any` in place of these votes, a sort takes twice as long.
 __device__ __forceinline__ unsigned lanes_with(unsigned digit) {
-    unsigned lanes = kWholeWarp;
+    unsigned agree[8];
 #pragma unroll
-    for (unsigned bit = 1; bit < kDigits; bit *= 2) {
+    for (int bit = 0; bit < 8; bit++) {
 #ifdef __CUDA_ARCH__
-        unsigned agree;
+        // Logic is the busiest unit, so a multiplication does the "not", by a -1 that the compiler cannot see.
         asm volatile("{ .reg .pred set; and.b32 %0, %1, %2; setp.ne.u32 set, %0, 0;"
-                     "vote.sync.ballot.b32 %0, set, 0xffffffff; @!set not.b32 %0, %0; }"
-                     : "=&r"(agree) : "r"(digit), "r"(bit));
-        lanes &= agree;
+                     "vote.sync.ballot.b32 %0, set, 0xffffffff; @!set mad.lo.u32 %0, %0, %3, %3; }"
+                     : "=&r"(agree[bit]) : "r"(digit), "r"(1u << bit), "r"(-gridDim.y));
 #else
-        lanes &= __ballot_sync(kWholeWarp, digit & bit) ^ (digit & bit ? 0 : kWholeWarp);
+        agree[bit] = __ballot_sync(kWholeWarp, digit >> bit & 1) ^ (digit >> bit & 1 ? 0 : kWholeWarp);
 #endif
     }
-    return lanes;
+    return in_all(in_all(agree[0], agree[1], agree[2]), in_all(agree[3], agree[4], agree[5]), agree[6]) & agree[7];
 }
 
 // Calls place(i, position) with the place of each of a thread's items in a stable sort of the tile by

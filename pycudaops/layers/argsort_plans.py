@@ -73,7 +73,8 @@ class _Sorter:
     def sort_in_warp(self, rows: _Rows, width: int, results: _Rows) -> None:
         padded = 1 << (width - 1).bit_length()
         items, threads = min(padded, 8), 128
-        code = self._source("argsort.cu", ITEMS=items, LANES=padded // items)
+        short_keys = self.dtype.itemsize > 2 and padded > 16
+        code = self._source("argsort.cu", ITEMS=items, LANES=padded // items, SHORT_KEYS=short_keys)
         blocks = ceil_div(self.rows * padded // items, threads)
         arguments = (*rows, *results, self.rows, width, divisor(self.k))
         self.launches.append(Launch(code, "sort_in_warp", blocks, threads, arguments, threads * items))
@@ -96,8 +97,8 @@ class _Sorter:
 
     def sort_across_blocks(self, rows: _Rows, width: int, results: _Rows) -> None:
         passes = itemsize = self.dtype.itemsize
-        items = 12 if itemsize == 8 else 16
-        threads = 512 if self.limits.shared_bytes >= 96 * 1024 else 256
+        items = 12 if itemsize == 8 else 20
+        threads = 512 if self.limits.shared_bytes >= 99 * 1024 else 256
         tiles = ceil_div(width, threads * items)
         counts, totals = self._reserve(256 * tiles, 4), self._reserve(256, 4)
         shared = (2 + threads // 32) * _TABLE_BYTES + threads * items * (4 + itemsize)
@@ -129,6 +130,8 @@ def plan_scatter(index_type: DType, operands: Operands) -> Plan:
     (*leading, k), _, (*_, width) = operands.shapes
     rows, itemsize, room = prod(leading), operands.dtype.itemsize, operands.limits.shared_bytes
     segment = 4096 if itemsize == 8 else 8192
+    if 8 * k >= width >= 64 * segment and 4 * segment * itemsize + VECTOR_BYTES <= room:
+        segment *= 4  # With fewer bins, a tile's entries leave in longer runs.
     segments, bin_threads, bin_items = ceil_div(width, segment), 512, 16 if room >= 96 * 1024 and itemsize < 8 else 6
     grouped = segments <= _MOST_GROUPED_BINS
     defines: dict[str, int | str] = {

@@ -164,8 +164,7 @@ class Matcher:
     def _find_gpu(self) -> Launcher:
         launcher = Launcher.of(Context.default())
         if launcher not in self._engines:
-            toolkit.choose_target(toolkit.find_nvcc(), launcher.context.architecture)
-            toolkit.find_host_compiler()
+            toolkit.require_compilers(launcher.context.architecture)
         return launcher
 
 

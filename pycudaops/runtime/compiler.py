@@ -64,9 +64,8 @@ def load_module(source: Source, architecture: int) -> Module:
         if binary := cache.read(entry):
             loaded = driver.load().module_from_buffer(binary.image)
         else:
-            toolkit.find_host_compiler()
             with tempfile.TemporaryDirectory() as private:
-                loaded, binary = _compile(source, nvcc, toolkit.choose_target(nvcc, architecture), Path(private))
+                loaded, binary = _compile(source, nvcc, toolkit.require_compilers(architecture), Path(private))
             if binary.image:
                 cache.write(entry, binary)
     return Module(driver.keep_for_good(loaded), parse_signatures(binary.declarations), binary)

@@ -87,3 +87,9 @@ def choose_target(nvcc: Path, architecture: int) -> Target:
             "for example conda-forge's `pycuda` and `cuda-nvcc=12.9`"
         )
     return Target(max(usable), ptx=architecture not in usable)
+
+
+def require_compilers(architecture: int) -> Target:
+    """Return what to compile for, or raise `UnavailableError` if a compiler is missing or cannot serve this card."""
+    find_host_compiler()
+    return choose_target(find_nvcc(), architecture)

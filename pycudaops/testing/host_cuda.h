@@ -181,6 +181,7 @@ inline unsigned __shfl_up_sync(unsigned mask, unsigned word, unsigned step) {
 inline unsigned atomicAdd(unsigned* total, unsigned more) { return std::exchange(*total, *total + more); }
 inline void atomicMax(unsigned long long* most, unsigned long long other) { *most = max(*most, other); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __clzll(unsigned long long bits) { return __builtin_clzll(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
     unsigned result = 0;

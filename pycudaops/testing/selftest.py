@@ -4,6 +4,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 from pycudaops.core.errors import DeviceError
 from pycudaops.runtime import gpuarrays, toolkit
@@ -25,12 +26,11 @@ class Outcome:
 
 def locate(emulate: bool) -> str:
     """Return where the self-test would run, or raise `UnavailableError`."""
-    toolkit.find_host_compiler()
     if emulate:
-        toolkit.find_headers()
+        toolkit.find_host_compiler(), toolkit.find_headers()
         return "host emulation"
     context = Context.default()
-    toolkit.choose_target(toolkit.find_nvcc(), context.architecture)
+    toolkit.require_compilers(context.architecture)
     return str(context.device.name())
 
 
@@ -41,18 +41,19 @@ def run_case(case: Case, emulate: bool) -> float:
         return check_case(case, devices)
 
 
+def attempt(case: Case, emulate: bool) -> float | str:
+    """Return the worst error, or what went wrong."""
+    try:
+        return run_case(case, emulate)
+    except (Mismatch, KernelFault, DeviceError) as error:
+        return f"{case}: {error}"
+
+
 def check_layer(declaration: Declaration, emulate: bool, track: Tracker) -> Outcome:
     where, cases = locate(emulate), list(declaration.cases())
-
-    def attempt(case: Case) -> float | str:
-        try:
-            return run_case(case, emulate)
-        except (Mismatch, KernelFault, DeviceError) as error:
-            return f"{case}: {error}"
-
     name = declaration.layer.__name__
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:  # Most of the time is the compiler's.
-        results = list(track(pool.map(attempt, cases), total=len(cases), description=name))
+        results = list(track(pool.map(partial(attempt, emulate=emulate), cases), total=len(cases), description=name))
     failures = [result for result in results if isinstance(result, str)] if results else ["no cases are declared"]
     worst = max((result for result in results if not isinstance(result, str)), default=0.0)
     return Outcome(name, len(cases), worst, where, failures)

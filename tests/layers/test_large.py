@@ -1,10 +1,12 @@
 """Sizes past 32 bits: for real on a GPU, and everywhere by making small arrays take the same kernels."""
 
+import numpy as np
 import pytest
 
-from pycudaops import Aggregate, Argsort, ChannelMaxPool, GaussianPool, NearestUpsample, RadialMask
+from pycudaops import Aggregate, Argsort, ChannelMaxPool, GaussianPool, MergeMatches, NearestUpsample, RadialMask
 from pycudaops.layers import image, nearest_upsample, radial_mask
 from pycudaops.layers.pooling import fast, general
+from pycudaops.layers.pyramid import aggregate_plans
 from pycudaops.runtime.context import Context
 from pycudaops.testing.cases import both_passes
 from pycudaops.testing.compare import compare, generator_for
@@ -33,6 +35,13 @@ def test_wide_indices(monkeypatch, request, gpu_name, layer):
 def test_radial_mask_with_wide_indices(monkeypatch, gpu_name):
     monkeypatch.setattr(radial_mask, "needs_wide_index", lambda *counts: True)
     assert run_case(masks.mask_case(RadialMask(3), "fprop", (3, 4, 9, 11)), emulate=gpu_name is None) <= 1
+
+
+def test_unpooled_aggregate_with_wide_indices(monkeypatch, gpu_name):
+    monkeypatch.setattr(aggregate_plans, "counts_fit", lambda level: False)
+    for method in ("fprop", "bprop"):
+        case = aggregate.aggregate_case(Aggregate(1, pool=False), method, (2, 3, 40, 50))
+        assert run_case(case, emulate=gpu_name is None) <= 1
 
 
 def volumes_past_two_to_the_32():
@@ -72,3 +81,19 @@ def test_more_than_two_to_the_32_elements(gpu):
         arrays, outs = check_samples(row.case, row.sampler)
         assert max(array.size for array in arrays + outs) > 2**32
         del arrays, outs
+    check_merge_past_two_to_the_32(gpu)
+
+
+def check_merge_past_two_to_the_32(gpu):
+    """The matches lie in the accumulator's last rows."""
+    side, layer = 27_000, MergeMatches(0, 4)
+    corres = np.random.default_rng(0).random((3, 5, 6), np.float32)
+    corres[..., :2] = 4 * np.moveaxis(np.indices((3, 5))[::-1], 0, -1) + 2
+    expected = layer.fprop(corres, np.eye(3), np.zeros((3, side, 6), np.float32))
+    shift, merged = 4 * (side - 3), gpu.upload(np.zeros((1, side, 6), np.float32), side)
+    for records in (corres, expected):
+        records[..., 1] += shift * (records[..., 4] > 0)
+    layer.fprop(gpu.upload(corres), [[1, 0, 0], [0, 1, shift], [0, 0, 1]], merged)
+    assert merged.size - expected.size > 2**32
+    assert expected.any()
+    assert compare(gpu.download(gpu.window(merged, merged.size - expected.size, expected.shape)), expected, True) == 0

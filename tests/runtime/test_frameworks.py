@@ -289,6 +289,8 @@ def theirs():
 PROGRAMS = {
     "before": "theirs(); ours(); theirs()",
     "after": "ours(); kept = theirs(); ours()",
+    "cupy before": "import cupy; check(pool.fprop(x := cupy.array(X)).get()); ours(); check(pool.fprop(x).get())",
+    "cupy after": "ours(); import cupy; check(pool.fprop(cupy.array(X)).get()); ours()",
     "autoinit": "import pycuda.autoinit; kept = theirs(); ours()",
     "two contexts": """
 x = theirs()
@@ -300,7 +302,7 @@ context.pop(); context.detach(); theirs()
 """,
     "expandable": "import os; os.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'expandable_segments:True'; theirs()",
     "async": "import os; os.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'backend:cudaMallocAsync'; theirs()",
-    "per-thread": """
+    "cupy per-thread": """
 import os; os.environ["CUPY_CUDA_PER_THREAD_DEFAULT_STREAM"] = "1"
 import cupy; check(pool.fprop(cupy.array(X)).get())
 """,
@@ -314,7 +316,7 @@ with pytest.raises(ValueError, match="read-only"): pool.fprop(x + 1, out=x)
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_process(name, cuda, python):
-    if needed := {"per-thread": "cupy", "jax": "jax"}.get(name):
+    if (needed := name.split()[0]) in ("cupy", "jax"):
         pytest.importorskip(needed)
     process = python("-c", PRELUDE + PROGRAMS[name])
     assert process.returncode == 0, process.stderr

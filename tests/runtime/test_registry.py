@@ -89,24 +89,24 @@ def test_threads_compile_once_and_a_cache_hit_runs_no_compiler(on_driver, counte
     assert runs() == []
 
 
-def test_processes_share_an_empty_cache_and_mend_a_damaged_one(on_stub, counted):
+def test_processes_share_an_empty_cache_and_mend_a_damaged_one(on_driver, counted):
     variables, runs = counted
     with ThreadPoolExecutor(8) as pool:
-        for process in pool.map(lambda _: on_stub("pool_once", **variables), range(8)):
+        for process in pool.map(lambda _: on_driver("pool_once", **variables), range(8)):
             assert_clean(process)
     (entry,) = variables["PYCUDAOPS_CACHE_DIR"].iterdir()
     whole = entry.read_bytes()
     for damaged in (b"", whole[:100], whole[:-1] + bytes([whole[-1] ^ 1])):
         entry.write_bytes(damaged)
         runs()
-        assert_clean(on_stub("pool_once", **variables))
+        assert_clean(on_driver("pool_once", **variables))
         assert runs().count("--cubin") == 1
         assert len(entry.read_bytes()) == len(whole)
 
 
-def test_cache_that_cannot_be_written(on_stub, tmp_path):
+def test_cache_that_cannot_be_written(on_driver, tmp_path):
     (tmp_path / "file").touch()
-    assert_clean(on_stub("pool_once", PYCUDAOPS_CACHE_DIR=tmp_path / "file/cache"))
+    assert_clean(on_driver("pool_once", PYCUDAOPS_CACHE_DIR=tmp_path / "file/cache"))
 
 
 def test_card_newer_than_nvcc_gets_ptx(on_stub, counted):

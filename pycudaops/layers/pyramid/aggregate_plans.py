@@ -35,7 +35,8 @@ class _Call(NamedTuple):
 
     @property
     def defines(self) -> dict[str, int | str]:
-        return {"POOL": self.level.pool, "BLEND": self.operands.blend, "RECTIFY": self.rectify}
+        element = FLOAT_TYPES[self.operands.dtype.name]
+        return {"ELEMENT": element, "POOL": self.level.pool, "BLEND": self.operands.blend, "RECTIFY": self.rectify}
 
     @property
     def scalars(self) -> tuple[Slot, Slot, float]:
@@ -45,8 +46,7 @@ class _Call(NamedTuple):
     def general(self, kernel: str, shape: Shape, *arguments: Slot | int | float, waves: int = 2**20) -> Launch:
         """Return a launch of cuda/aggregate_general.cu over the elements of `shape`."""
         operands, count = self.operands, prod(shape)
-        defines: dict[str, int | str] = {"ELEMENT": FLOAT_TYPES[operands.dtype.name], "WIDE_INDEX": True}
-        code = Source.of("aggregate_general.cu", defines | self.defines)
+        code = Source.of("aggregate_general.cu", self.defines | {"WIDE_INDEX": True})
         axes = struct.pack("=Q", count) + b"".join(map(divisor, shape[:0:-1]))
         blocks = min(ceil_div(count, 256), waves * 8 * operands.limits.multiprocessors)
         return Launch(code, kernel, blocks, 256, (*arguments, self.level.pack(wide=True), axes))
@@ -82,6 +82,18 @@ def _walk(call: _Call, backward: bool) -> Launch | None:
     return Launch(code, "aggregate_walk", count, blocks.threads, arguments, blocks.shared_bytes)
 
 
+def _shifted(call: _Call, backward: bool) -> Launch:
+    level, threads, items, rounds = call.level, 128, 8, 8
+    result = level.lower if backward else level.upper
+    count = prod(result[:2]) * ceil_div(prod(result[2:]), threads * items * rounds)
+    wide = needs_wide_index(count) or not counts_fit(level)
+    defines = {"BACKWARD": backward, "THREADS": threads, "ITEMS": items, "ROUNDS": rounds, "WIDE_INDEX": wide}
+    code = Source.of("aggregate_unpooled.cu", call.defines | defines)
+    stretches = struct.pack("=Q", count) + b"".join(map(divisor, (result[1], result[0], result[3])))
+    arguments = (call.source, call.weights, call.result, *call.scalars, level.pack(wide), stretches)
+    return Launch(code, "aggregate_shifted", min(count, 2**31 - 1), threads, arguments, 64 * 8)
+
+
 def plan_forward(level: Level, norm: float, operands: Operands, rectify: bool = False) -> Plan:
     """The inputs are `lower` and perhaps `weights`. With `rectify`, the result is as the matcher needs it."""
     lower, *weights, upper, totals = map(Slot, range(len(operands.shapes)))
@@ -89,7 +101,7 @@ def plan_forward(level: Level, norm: float, operands: Operands, rectify: bool = 
     launches = [call.general("sum_weights", (*level.upper[:2], 1, 1), call.weights, totals)]
     if prod(level.upper):
         gather = call.general("aggregate_gather", level.upper, lower, call.weights, upper, norm)
-        launches.append(_walk(call, backward=False) or gather)
+        launches.append(_walk(call, backward=False) or (gather if level.pool else _shifted(call, backward=False)))
     return Plan(tuple(launches))
 
 
@@ -123,9 +135,10 @@ def plan_backward(level: Level, norm: float, operands: Operands) -> Plan:
     dupper, *rest, dlower = map(Slot, range(len(operands.shapes)))
     lower = rest.pop(0) if level.pool else NULL
     call = _Call(level, norm, operands, dupper, rest[0] if rest else NULL, dlower)
+    if not level.pool:
+        return Plan((_walk(call, backward=True) or _shifted(call, backward=True),))
     gather = ("aggregate_backward_gather", level.lower, dupper, lower, call.weights, dlower, *call.scalars)
     masked = Slot(len(operands.shapes) + 2)
-    if level.pool and (launches := _bands(call, lower, masked)):
+    if launches := _bands(call, lower, masked):
         return Plan((*launches, call.general(*gather, masked, waves=1)), scratch=(4,))
-    walk = None if level.pool else _walk(call, backward=True)
-    return Plan((walk or call.general(*gather, NULL),))
+    return Plan((call.general(*gather, NULL),))

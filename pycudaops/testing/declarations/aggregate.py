@@ -63,6 +63,9 @@ def cases() -> Iterator[Case]:
             yield from both(Aggregate(1, pool=pool), shape)
         for data in ("ties", "awkward"):
             yield aggregate_case(Aggregate(2, pool=pool), "bprop", (3, 4, 10, 9), data=data, alpha=0.7, beta=-0.3)
+    for level, data in ((1, "ties"), (2, "awkward")):
+        yield from both(Aggregate(level, pool=False), (2, 3, 11, 1025), "float16", data, offset=1)
+    yield aggregate_case(Aggregate(2, pool=False), "bprop", (3, 2, 7, 1100), alpha=0.7, beta=-0.3)
     yield from both(Aggregate(1), (2, 2, 35, 900), "bfloat16", offset=3)
 
 

@@ -77,6 +77,9 @@ def cases() -> Iterator[Case]:
     yield sort_case(up, (1, 29100), "float64")
     yield sort_case(up, (9, 128), "float64")
     yield sort_case(down, (1025,))
+    for data in ("random", "narrow", "equal"):  # Awkward rows always need their whole keys, and these seldom do.
+        yield sort_case(up, (9, 256), data=data)
+        yield sort_case(down, (21, 50), "float64", data)
 
     # Top-k by sorting, by one selection, by several, and across blocks with no room in the results.
     for k, shape in [
@@ -107,6 +110,7 @@ def cases() -> Iterator[Case]:
     for kept, shape in ((None, (7, 333)), (100, (2, 20001)), (None, (1, 120_001))):
         yield scatter_case(kept, shape, "float16", "int64", offset=3, check=False)
         yield scatter_case(kept, shape, "float64", alpha=0.7, beta=-0.3)
+    yield scatter_case(70_000, (1, 2**19 + 1))
     yield scatter_case(5000, (1, 2048 * 8192 + 1), "float16")
     yield scatter_case(5, (3, 40), "bfloat16", "int64", alpha=2.0)
 

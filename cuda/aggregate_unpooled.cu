@@ -1,0 +1,94 @@
+// Aggregate without pooling, and with BACKWARD its gradient, for maps whose rows do not fit in a block.
+//
+// A block owns one flat stretch of one result map, and adds four shifted stretches of source maps. Blocks that start
+// together take the same stretch of neighbouring patches, so three of the four reads of each source hit the cache.
+#include "include/averaging.cuh"
+
+struct Stretches {
+    Index count;  // over all maps
+    Divisor patch_columns, patch_rows, columns;
+};
+
+__device__ __forceinline__ Cell relative(const Level& level, const Cell& of, int c) {
+    return BACKWARD ? level.parent(of, c) : level.child(of, c);
+}
+
+// `factors` are by mask, and with BACKWARD first by parent.
+__device__ __forceinline__ Sum at_edge(const T* in, const Averaging& averaging, const Sum* factors, const Cell& cell) {
+    const Level& level = averaging.level;
+    const Volume& source = BACKWARD ? level.upper : level.lower;
+    const auto mask = [&](const Cell& upper) { return row_mask(level, upper.y) & column_mask(level, upper.x); };
+    Sum sum = 0;
+#pragma unroll
+    for (int c = 0; c < 4; c++) {
+        const Cell other = relative(level, cell, c);
+        const Sum value = reinterpret<T>(load_input<1>(in + source.offset(other), source.has(other)));
+        sum += BACKWARD ? scaled(value, factors[16 * c + mask(other)]) : averaging.weight(other) * value;
+    }
+    return BACKWARD ? averaging.weight(cell) * sum : scaled(sum, factors[mask(cell)]);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+aggregate_shifted(const T* __restrict__ in, const float* __restrict__ weights, T* __restrict__ out, Sum alpha, Sum beta,
+                  Sum norm, const __grid_constant__ Level level, const Stretches stretches) {
+    extern __shared__ uint4 shared_memory[];
+    Sum* const factors = reinterpret_cast<Sum*>(shared_memory);
+    const Volume source = BACKWARD ? level.upper : level.lower, result = BACKWARD ? level.lower : level.upper;
+    const Averaging averaging{level, weights, norm};
+    const Offset columns = result.columns, size = result.rows * columns;
+    const Blend<T> blend{alpha, beta};
+
+    for (Index stretch = blockIdx.x; stretch < stretches.count; stretch += gridDim.x) {
+        Index rest = stretch;
+        const Offset j = peel(rest, stretches.patch_columns), i = peel(rest, stretches.patch_rows);
+        const Cell patch{i, j, 0, 0};
+        __syncthreads();
+        if (const int n = threadIdx.x; n < (BACKWARD ? 64 : 16))
+            factors[n] = averaging.factor(BACKWARD ? level.parent(patch, n / 16) : patch, n % 16);
+        __syncthreads();
+
+        // Two cells in from the edges, every cell has the same factors.
+        const Sum outer = BACKWARD ? averaging.weight(patch) : factors[15];
+        Sum inner[4];
+        bool wanted[4];
+#pragma unroll
+        for (int c = 0; c < 4; c++) {
+            inner[c] = BACKWARD ? factors[16 * c + 15] : averaging.weight(level.child(patch, c));
+            wanted[c] = source.has_patch(relative(level, patch, c)) && (!BACKWARD || inner[c] != 0);
+        }
+
+        Offset first = rest * (THREADS * ITEMS * ROUNDS) + threadIdx.x;
+#pragma unroll 1
+        for (int round = 0; round < ROUNDS && first < size; round++, first += THREADS * ITEMS) {
+            T* const to = out + result.map(patch) + first;
+            const bool inside = first >= 2 * columns && first + THREADS * (ITEMS - 1) < size - 2 * columns;
+            unsigned edges = inside ? 0 : (1 << ITEMS) - 1;
+            if (inside) {
+                Bits<T, 1> values[4][ITEMS];
+#pragma unroll
+                for (int c = 0; c < 4; c++) {
+                    const T* const from = in + source.offset(relative(level, patch, c)) + first;
+#pragma unroll
+                    for (int k = 0; k < ITEMS; k++) values[c][k] = load_input<1>(from + k * THREADS, wanted[c]);
+                }
+#pragma unroll
+                for (int k = 0; k < ITEMS; k++) {
+                    Sum sum = 0;
+#pragma unroll
+                    for (int c = 0; c < 4; c++) sum += inner[c] * Sum(reinterpret<T>(values[c][k]));
+                    sum = BACKWARD ? outer * sum : scaled(sum, outer);
+                    if (Index ahead = first + k * THREADS + 2; peel(ahead, stretches.columns) < 4) edges |= 1 << k;
+                    else blend.write<1>(to + k * THREADS, &sum);
+                }
+            }
+            for (; edges; edges &= edges - 1) {
+                const int offset = (__ffs(edges) - 1) * THREADS;
+                Index y = first + offset;
+                const Offset x = peel(y, stretches.columns);
+                if (first + offset >= size) break;
+                const Sum sum = at_edge(in, averaging, factors, {i, j, Offset(y), x});
+                blend.write<1>(to + offset, &sum);
+            }
+        }
+    }
+}

@@ -1,0 +1,59 @@
+"""Times the benchmark's rows at ten times their size, or the largest that fits, to see that time per element holds.
+
+    python scripts/scale.py
+
+Results are not checked here: tests/layers/test_large.py does that for large arrays.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from pycudaops import Aggregate, ChannelMaxPool, KernelRegistry
+from pycudaops.runtime import gpuarrays
+from pycudaops.runtime.context import Context
+from pycudaops.runtime.stopwatch import Stopwatch
+from pycudaops.testing.cases import Row
+from pycudaops.testing.compare import generator_for
+from pycudaops.testing.declarations import aggregate, all_declarations, backtrack, channel_max_pool, radial_mask
+from pycudaops.testing.volumes import ODD_LEVEL_0
+
+
+def volume_rows(factor: int) -> Iterator[Row]:
+    shape = (factor * ODD_LEVEL_0[0], *ODD_LEVEL_0[1:])
+    yield from aggregate.rows_for(Aggregate(1), shape, "float16")
+    yield backtrack.row_for(1, shape, "float16")
+    yield from channel_max_pool.rows_for(ChannelMaxPool(4), (1, shape[0] * shape[1], *shape[2:]), "float16")
+    yield from radial_mask.rows_for(shape, "float16")
+
+
+def milliseconds(row: Row, stopwatch: Stopwatch) -> float:
+    case, inputs = row.case, row.case.inputs(generator_for(row.case))
+    arrays = [data.upload() if row.sampler else gpuarrays.upload(data, row.repeats) for data in inputs]
+    if case.in_place is not None:
+        outs = [arrays[case.in_place]]
+    else:
+        if shape := case.keywords.get("input_shape"):
+            case = replace(case, keywords={**case.keywords, "input_shape": (row.repeats * shape[0], *shape[1:])})
+        results = case.bind(arrays)()
+        outs = list(results) if isinstance(results, tuple) else [results]
+    return stopwatch.milliseconds(case.bind(arrays, outs), repeats=3)
+
+
+def main() -> None:
+    declarations, ratios = all_declarations(), dict[tuple[str, int], list[float]]()
+    rows = (row for name in ("GaussianPool", "NearestUpsample", "Argsort") for row in declarations[name].rows())
+    pairs = [(row, replace(row, repeats=10 * row.repeats), 10) for row in rows]
+    with KernelRegistry():
+        stopwatch = Stopwatch()
+        factor = min(int(Context.default().cuda.mem_get_info()[0] / 11.5e9), 10)  # The largest row moves 11 GB.
+        pairs += [(*both, factor) for both in zip(volume_rows(1), volume_rows(factor), strict=True)]
+        for small, large, times in pairs:
+            ratio = milliseconds(large, stopwatch) / milliseconds(small, stopwatch) / times
+            ratios.setdefault((type(small.case.layer).__name__, times), []).append(ratio)
+    print("| layer | size | time per element |\n|---|---|---|")
+    for (layer, times), found in ratios.items():
+        print(f"| {layer} | {times} times | {min(found):.2f} to {max(found):.2f} |")
+
+
+if __name__ == "__main__":
+    main()
