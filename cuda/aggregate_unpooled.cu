@@ -1,4 +1,5 @@
 // Aggregate without pooling, and with BACKWARD its gradient, for maps whose rows do not fit in a block.
+// RECTIFY is for the matcher, whose source maps may also be a row or a column larger than the results.
 //
 // A block owns one flat stretch of one result map, and adds four shifted stretches of source maps. Blocks that start
 // together take the same stretch of neighbouring patches, so three of the four reads of each source hit the cache.
@@ -36,7 +37,10 @@ aggregate_shifted(const T* __restrict__ in, const float* __restrict__ weights, T
     const Volume source = BACKWARD ? level.upper : level.lower, result = BACKWARD ? level.lower : level.upper;
     const Averaging averaging{level, weights, norm};
     const Offset columns = result.columns, size = result.rows * columns;
-    const Blend<T> blend{alpha, beta};
+    const auto write = [&](T* to, Sum sum) {
+        if (RECTIFY) sum = rectify(sum);
+        Blend<T>{alpha, beta}.write<1>(to, &sum);
+    };
 
     for (Index stretch = blockIdx.x; stretch < stretches.count; stretch += gridDim.x) {
         Index rest = stretch;
@@ -61,7 +65,8 @@ aggregate_shifted(const T* __restrict__ in, const float* __restrict__ weights, T
 #pragma unroll 1
         for (int round = 0; round < ROUNDS && first < size; round++, first += THREADS * ITEMS) {
             T* const to = out + result.map(patch) + first;
-            const bool inside = first >= 2 * columns && first + THREADS * (ITEMS - 1) < size - 2 * columns;
+            const bool inside = source.columns == columns && first >= 2 * columns &&
+                                first + THREADS * (ITEMS - 1) < size - 2 * columns;
             unsigned edges = inside ? 0 : (1 << ITEMS) - 1;
             if (inside) {
                 Bits<T, 1> values[4][ITEMS];
@@ -78,7 +83,7 @@ aggregate_shifted(const T* __restrict__ in, const float* __restrict__ weights, T
                     for (int c = 0; c < 4; c++) sum += inner[c] * Sum(reinterpret<T>(values[c][k]));
                     sum = BACKWARD ? outer * sum : scaled(sum, outer);
                     if (Index ahead = first + k * THREADS + 2; peel(ahead, stretches.columns) < 4) edges |= 1 << k;
-                    else blend.write<1>(to + k * THREADS, &sum);
+                    else write(to + k * THREADS, sum);
                 }
             }
             for (; edges; edges &= edges - 1) {
@@ -86,8 +91,7 @@ aggregate_shifted(const T* __restrict__ in, const float* __restrict__ weights, T
                 Index y = first + offset;
                 const Offset x = peel(y, stretches.columns);
                 if (first + offset >= size) break;
-                const Sum sum = at_edge(in, averaging, factors, {i, j, Offset(y), x});
-                blend.write<1>(to + offset, &sum);
+                write(to + offset, at_edge(in, averaging, factors, {i, j, Offset(y), x}));
             }
         }
     }

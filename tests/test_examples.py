@@ -14,6 +14,7 @@ from pycudaops.testing.matcher_benchmark import moved_pair
 
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+PAGES.remove(NEW_OPERATOR := ROOT / "docs/new-operator.md")
 
 
 def follow_the_shell_example(text, folder):
@@ -47,6 +48,15 @@ def test_examples_run(python, stub_driver, gpu_name, tmp_path, page):
     program = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
     process = python("-c", program, cwd=tmp_path, **({} if gpu_name else {"LD_LIBRARY_PATH": stub_driver}))
     assert (process.returncode, process.stderr) == (0, "")
+
+
+def test_following_the_page_adds_an_operator(python, tmp_path):
+    for folder in ("cuda", "pycudaops"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    for name, code in re.findall(r"```\w+\n(?://|#) (\S+)\n(.*?)```", NEW_OPERATOR.read_text(), re.DOTALL):
+        (tmp_path / name).write_text(code)
+    process = python("-m", "pycudaops", "selftest", "Scale", "--emulate", cwd=tmp_path)
+    assert (process.returncode, " 5 " in process.stdout) == (0, True), process.stdout + process.stderr
 
 
 def test_demo(python, gpu_name, tmp_path):

@@ -28,6 +28,12 @@ from pycudaops.testing.declarations import all_declarations
 from pycudaops.testing.selftest import run_case
 assert KERNEL_FOLDER.match("site/pycudaops/_cuda")
 assert all(run_case(next(found.cases()), emulate=True) <= 1 for found in all_declarations().values())
+
+from importlib.metadata import distribution
+from PIL import Image
+from pycudaops.testing.matcher_benchmark import moved_pair
+Image.fromarray(moved_pair(64, 48, (0, 0))[0]).save("a.png")
+distribution("pycudaops").entry_points["pycudaops"].load()(["match", "a.png", "a.png", "-o", "m.flo"])
 """
     process = python("-c", program, cwd=tmp_path, PYTHONPATH=os.pathsep.join([str(tmp_path / "site"), *sys.path]))
-    assert process.returncode == 0, process.stderr
+    assert (process.returncode, (tmp_path / "m.flo").exists()) == (0, True), process.stderr

@@ -10,7 +10,7 @@ from pycudaops.layers.pyramid import aggregate_plans
 from pycudaops.runtime.context import Context
 from pycudaops.testing.cases import both_passes
 from pycudaops.testing.compare import compare, generator_for
-from pycudaops.testing.declarations import aggregate, backtrack, channel_max_pool
+from pycudaops.testing.declarations import aggregate, backtrack, channel_max_pool, matcher
 from pycudaops.testing.declarations import radial_mask as masks
 from pycudaops.testing.declarations.argsort import scatter_case, sort_case
 from pycudaops.testing.samples import check_samples
@@ -42,6 +42,12 @@ def test_unpooled_aggregate_with_wide_indices(monkeypatch, gpu_name):
     for method in ("fprop", "bprop"):
         case = aggregate.aggregate_case(Aggregate(1, pool=False), method, (2, 3, 40, 50))
         assert run_case(case, emulate=gpu_name is None) <= 1
+
+
+@pytest.mark.parametrize("sides", [(13, 18), (14, 19)])
+def test_matcher_with_the_kernels_for_wide_images(monkeypatch, gpu_name, sides):
+    monkeypatch.setattr(aggregate_plans, "_walk", lambda call, backward: None)
+    assert run_case(matcher.correlation_case(sides, 48), emulate=gpu_name is None) <= 1
 
 
 def volumes_past_two_to_the_32():
