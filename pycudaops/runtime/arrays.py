@@ -1,5 +1,6 @@
 """The seam between layers and array libraries. To support another library, subclass `DeviceLibrary`."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from math import prod
@@ -106,6 +107,11 @@ class DeviceLibrary(ABC):
             raise ValueError(f"{owner}: {name} starts at {address:#x}, but must be aligned to {dtype.alignment} bytes")
         bits, end = address | VECTOR_BYTES, address + prod(shape) * dtype.itemsize
         return View(Form(shape, dtype, self, runner, bits & -bits), None, address, end)
+
+
+def is_kind_of(kind: type, module: str, name: str) -> bool:
+    """Whether `kind` derives from a library's class. The library may be absent, or half imported by another thread."""
+    return issubclass(kind, getattr(sys.modules.get(module), name, ()))
 
 
 def is_contiguous(shape: Shape, strides: Sequence[int], itemsize: int) -> bool:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Hashable
-from functools import cache
+from functools import cache, cached_property
 from math import prod
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from pycudaops.core.elements import Array, DType, Shape
 from pycudaops.core.errors import OutOfMemoryError
 from pycudaops.runtime import streams
-from pycudaops.runtime.arrays import DeviceLibrary, Form, View, is_contiguous, strided_error
+from pycudaops.runtime.arrays import DeviceLibrary, Form, View, is_contiguous, is_kind_of, strided_error
 from pycudaops.runtime.context import Context
 from pycudaops.runtime.launcher import Launcher
 
@@ -60,11 +60,12 @@ def _torch_type(dtype: DType) -> Any:
 class Tensors(DeviceLibrary):
     """A CPU tensor is viewed as a NumPy array, whose results are tensors."""
 
-    _torch: Any
+    @cached_property
+    def _torch(self) -> Any:
+        return sys.modules["torch"]
 
     def accepts(self, kind: type) -> bool:
-        self._torch = sys.modules.get("torch")
-        return self._torch is not None and issubclass(kind, self._torch.Tensor)
+        return is_kind_of(kind, "torch", "Tensor")
 
     def on_device(self, array: Any) -> bool:
         return not array.is_cpu
@@ -131,11 +132,12 @@ class Tensors(DeviceLibrary):
 
 
 class CuPyArrays(DeviceLibrary):
-    _cupy: Any
+    @cached_property
+    def _cupy(self) -> Any:
+        return sys.modules["cupy"]
 
     def accepts(self, kind: type) -> bool:
-        self._cupy = sys.modules.get("cupy")
-        return self._cupy is not None and issubclass(kind, self._cupy.ndarray)
+        return is_kind_of(kind, "cupy", "ndarray")
 
     def view(self, array: Any, owner: str, name: str) -> View:
         if not (array.flags.c_contiguous or is_contiguous(array.shape, array.strides, array.itemsize)):

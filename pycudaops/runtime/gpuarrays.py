@@ -1,6 +1,5 @@
 """PyCUDA's `GPUArray`, and neon's tensors, which also hold PyCUDA's memory."""
 
-import sys
 from math import prod
 from typing import Any
 
@@ -8,15 +7,14 @@ import numpy as np
 
 from pycudaops.core.elements import Array, DType, Shape
 from pycudaops.runtime import driver
-from pycudaops.runtime.arrays import DeviceLibrary, View, strided_error, view
+from pycudaops.runtime.arrays import DeviceLibrary, View, is_kind_of, strided_error, view
 from pycudaops.runtime.context import Context
 from pycudaops.runtime.launcher import Launcher
 
 
 class GPUArrays(DeviceLibrary):
     def accepts(self, kind: type) -> bool:
-        module = sys.modules.get("pycuda.gpuarray")
-        return module is not None and issubclass(kind, module.GPUArray)
+        return is_kind_of(kind, "pycuda.gpuarray", "GPUArray")
 
     def view(self, array: Any, owner: str, name: str) -> View:
         # Asking the driver who owns an address takes a microsecond, so the answer stays on the array, as its flags do.

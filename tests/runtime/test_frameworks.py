@@ -1,8 +1,9 @@
 """Bare layers on PyTorch's, CuPy's and JAX's arrays. Without a GPU, only PyTorch's CPU tensors are tested."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from math import prod
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -110,6 +111,12 @@ def test_results_are_tensors_like_the_input(dtype, torch_device):
     assert POOL.fprop(x[:0]).device == x.device
     with pytest.raises(ValueError, match="indices holds 9"):
         Argsort(2).bprop(values, indices=indices * 0 + 9, input_shape=x.shape)
+
+
+@pytest.mark.parametrize("module", ["pycuda.gpuarray", "torch", "cupy"])
+def test_a_library_that_another_thread_is_still_importing(monkeypatch, module):
+    monkeypatch.setitem(sys.modules, module, ModuleType(module))
+    assert MergeMatches(0, 4).fprop(X[0, :, :, :6], np.eye(3).tolist(), X[1, :, :, :6].copy()).shape == (3, 8, 6)
 
 
 def test_gradients_are_never_lost_silently(torch_device):
