@@ -5,6 +5,7 @@
 Nothing else may be using the card.
 """
 
+import ctypes
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
@@ -50,6 +51,7 @@ def main(calls: int = 100_000) -> None:
             jobs = [pool.submit(work, done * THREADS + i, s, int(data.gpudata), each) for i, s in enumerate(streams)]
             for job in jobs:
                 job.result()
+            ctypes.CDLL(None).malloc_trim(0)  # What malloc keeps for reuse comes and goes by tens of megabytes.
             free, total = cuda.mem_get_info()
             used.append(np.array([psutil.Process().memory_info().rss, total - free]) / 1e6)
             print(f"{done * each * THREADS} calls: {used[-1][0]:.1f} MB on the host, {used[-1][1]:.1f} on the card")
