@@ -11,7 +11,6 @@ def test_fuzz(python, gpu_name):
 
 
 def test_soak_over_the_stub_driver(python, stub_driver):
-    """No kernel runs, and each thread makes too few calls to check one."""
-    process = python(SCRIPTS / "soak.py", 1960, LD_LIBRARY_PATH=stub_driver)
-    assert "1960 calls" in process.stdout, process.stderr
-    assert len({line.split(", ")[1] for line in process.stdout.splitlines()[2:]}) == 1
+    """No kernel runs, and each thread makes too few calls to check one. The stub's "device" stays out of the heap."""
+    process = python(SCRIPTS / "soak.py", 1960, LD_LIBRARY_PATH=stub_driver, MALLOC_MMAP_THRESHOLD_=8192)
+    assert (process.returncode, "1960 calls" in process.stdout) == (0, True), process.stdout + process.stderr

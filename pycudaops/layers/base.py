@@ -87,6 +87,10 @@ class Layer:
             names = " or ".join(str(np.dtype(dtype)) for dtype in allowed)
             raise TypeError(f"{self._name}: {name} has type {array.dtype}, but must be {names}")
 
+    def _require_writable(self, name: str, writable: bool) -> None:
+        if not writable:
+            raise ValueError(f"{self._name}: {name} is read-only, but must be writable. Give a copy, or a new array")
+
     def _require_axes(self, name: str, shape: Shape, *axes: str) -> None:
         if len(shape) != len(axes):
             raise ValueError(f"{self._name}: {name} has shape {shape}, but must be {len(axes)}-D ({', '.join(axes)})")
@@ -194,10 +198,7 @@ class Layer:
             self._require_type(name, out, result.dtype)
             if out.shape != result.shape:
                 raise ValueError(f"{self._name}: {name} has shape {out.shape}, but must be {result.shape}")
-            if not out.writable:
-                raise ValueError(
-                    f"{self._name}: {name} is read-only, but must be writable. Give a copy, or a new array"
-                )
+            self._require_writable(name, out.writable)
         sides = {form.library is None: name for name, form in (*zip(names, outs, strict=True), *task.inputs.items())}
         if len(sides) > 1:
             raise TypeError(
@@ -222,6 +223,7 @@ class Layer:
         return checked
 
     def _call_on_host(self, task: Task, inputs: list[Array], outs: list[Array], alpha: float, beta: float) -> None:
+        self._require_writable(task.out_name, all(out.flags.writeable for out in outs))
         if not any(out.size for out in outs):
             return
         with np.errstate(all="ignore"):  # Infinities and NaN are data, as they are on the device.

@@ -35,7 +35,7 @@ class Form(NamedTuple):
     library: "DeviceLibrary | None" = None  # None on the host
     runner: Runner | None = None  # also None for an empty device array, which belongs nowhere
     alignment: int = VECTOR_BYTES
-    writable: bool = True
+    writable: bool = True  # Not set for a NumPy array, since asking a broadcast one warns.
 
 
 class View(NamedTuple):
@@ -153,7 +153,7 @@ def view(array: Any, owner: str, name: str) -> View:
         if isinstance(array, View):
             return array
         if isinstance(array, np.ndarray):
-            return View(Form(array.shape, array.dtype, writable=array.flags.writeable), np.asarray(array))
+            return View(Form(array.shape, array.dtype), np.asarray(array))
         library = _library_of(array)
     if library is None:
         raise TypeError(

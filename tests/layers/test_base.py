@@ -130,3 +130,9 @@ def test_pickles_hold_no_state(layer):
     fresh = pickle.dumps(layer)
     layer.fprop(X)
     assert pickle.dumps(layer) == fresh
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_broadcast_input_gives_no_warning():
+    x, _ = np.broadcast_arrays(np.ones((1, 1, 1, 4)), np.ones((1, 1, 4, 1)))
+    np.testing.assert_allclose(GaussianPool(2).fprop(x), 1)
