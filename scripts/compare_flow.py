@@ -14,10 +14,11 @@ import numpy as np
 from pycudaops.core.elements import Array
 from pycudaops.matching import Matcher, densify
 from pycudaops.matching.image_files import read_image
+from pycudaops.testing.accuracy import endpoint_errors
 
 
 def cell(flow: Array, truth: Array) -> str:
-    errors = np.linalg.norm(flow - truth, axis=2)[np.isfinite(truth).all(axis=2)]
+    errors = endpoint_errors(flow, truth)
     return f"{errors.mean():.2f}, {np.mean(errors <= 1):.2f}, {np.mean(errors <= 3):.2f}"
 
 

@@ -12,11 +12,12 @@ import click
 
 import pycudaops as ops
 from pycudaops.core.elements import FLOAT_TYPES, Shape
+from pycudaops.layers.image import ROW_AXIS
 from pycudaops.testing.cases import Case, image_case, in_layout
 from pycudaops.testing.declarations import aggregate, argsort, backtrack, channel_max_pool, merge_matches, radial_mask
 from pycudaops.testing.selftest import attempt, locate
 
-LAYOUTS, TYPES, METHODS = ("NCHW", "NHWC", "CHWN"), list(FLOAT_TYPES), ("fprop", "bprop")
+LAYOUTS, TYPES, METHODS = list(ROW_AXIS), list(FLOAT_TYPES), ("fprop", "bprop")
 
 
 class Dice(Random):

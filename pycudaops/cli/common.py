@@ -1,9 +1,10 @@
-"""What the subcommands share: exit statuses and progress bars."""
+"""What the subcommands share: paths, exit statuses and progress bars."""
 
 import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -12,6 +13,8 @@ from pycudaops.core.errors import Error
 
 if TYPE_CHECKING:
     from rich.progress import Progress
+
+PATH = click.Path(path_type=Path, readable=False)
 
 
 class CannotRun(click.ClickException):

@@ -5,10 +5,8 @@ from pathlib import Path
 
 import click
 
-from pycudaops.cli.common import matching_files
+from pycudaops.cli.common import PATH, matching_files
 from pycudaops.cli.match import match_pair
-
-_PATH = click.Path(path_type=Path, readable=False)
 
 
 class _WholeWordOptions(click.Command):
@@ -26,8 +24,8 @@ class _WholeWordOptions(click.Command):
 
 
 @click.command(cls=_WholeWordOptions, context_settings={"help_option_names": ["-h", "--help"]})
-@click.argument("a", type=_PATH)
-@click.argument("b", type=_PATH)
+@click.argument("a", type=PATH)
+@click.argument("b", type=PATH)
 @click.option(
     "-downscale",
     "-R",
@@ -38,7 +36,7 @@ class _WholeWordOptions(click.Command):
     metavar="N",
     help="Match at the size divided by 2^N.",
 )
-@click.option("-out", type=_PATH, metavar="FILE", help="Write the matches here, and not to standard output.")
+@click.option("-out", type=PATH, metavar="FILE", help="Write the matches here, and not to standard output.")
 @click.option("-max_scale", default=1.0, metavar="S", help="Search over zooms up to this ratio, either way.")
 @click.option(
     "-rot_range",

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from pycudaops.cli.common import CannotRun, matching_files, progress_bar, warn
+from pycudaops.cli.common import PATH, CannotRun, matching_files, progress_bar, warn
 
 if TYPE_CHECKING:
     from pycudaops.matching import Matcher
     from pycudaops.matching.batch import Outcome
     from pycudaops.matching.files import Output
 
-_PATH = click.Path(path_type=Path, readable=False)
 _INTERRUPTED = 130
 
 
@@ -72,19 +71,17 @@ def _summarise(finished: "list[Outcome]", skipped: int, left: int, seconds: floa
 
 
 @click.command()
-@click.argument("a", type=_PATH, required=False)
-@click.argument("b", type=_PATH, required=False)
+@click.argument("a", type=PATH, required=False)
+@click.argument("b", type=PATH, required=False)
 @click.option(
     "-o",
     "--output",
     "outputs",
     multiple=True,
-    type=_PATH,
+    type=PATH,
     help="A .txt, .npz, .flo or .png file to write. May be repeated. Without it, the text goes to standard output.",
 )
-@click.option(
-    "--pairs", type=_PATH, metavar="FILE", help="Match each line of this list: A, B and OUTPUT, between tabs."
-)
+@click.option("--pairs", type=PATH, metavar="FILE", help="Match each line of this list: A, B and OUTPUT, between tabs.")
 @click.option("--overwrite", is_flag=True, help="With --pairs, also match the pairs whose output exists.")
 @click.option("--scheduler", metavar="ADDRESS", help="With --pairs, run on the workers of this Dask scheduler.")
 @click.option("--downscale", default=2, show_default=True, help="Match at the size divided by this whole factor.")

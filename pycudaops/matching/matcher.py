@@ -46,7 +46,7 @@ class Matcher:
         }
         if not 1 <= max_scale < inf:
             raise ValueError(_check.complaint("max_scale", max_scale, "finite and at least 1"))
-        reach = min(self._settings["max_rotation"], 180)
+        reach = self._settings["max_rotation"]
         self._turns = search.turns_between(-reach, reach)
         self._engines: dict[Hashable, Engine] = {}
         self._lock = threading.Lock()

@@ -82,7 +82,7 @@ class Tensors(DeviceLibrary):
         if not array.is_contiguous():
             raise strided_error(owner, name, tuple(array.shape), array.stride(), f"{name}.contiguous()")
         device = array.get_device()
-        # This is what PyTorch's compiler calls. `torch.cuda.current_stream` takes twenty times as long.
+        # This is what PyTorch's compiler calls. `torch.cuda.current_stream` would also build a `Stream`.
         key = array.data_ptr(), array.shape, array.dtype, device, torch._C._cuda_getCurrentRawStream(device)
         return _views.get(key) or _describe(self, key, self._element_type(array, owner, name), owner, name)
 

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from statistics import geometric_mean
 from typing import Any
 
-import numpy as np
-
 from pycudaops.matching import Matcher
 from pycudaops.runtime import gpuarrays
 from pycudaops.runtime.context import Context
@@ -85,29 +83,28 @@ def _call_on_device(row: Row) -> tuple[Callable[[], object], list[Any], list[Any
     return row.case.bind(arrays, outs, without="input_shape"), arrays, outs
 
 
+def _tensors(torch: Any, arrays: list[Any]) -> list[Any]:
+    return [torch.as_tensor(array, device="cuda") for array in arrays]
+
+
 def time_row(row: Row, stopwatch: Stopwatch, copy_rate: float, torch: Any = None) -> Timing:
     parts = [_call_on_device(part) for part in (row, *row.following)]
     floor = sum(array.nbytes for _, arrays, outs in parts for array in arrays + outs) / copy_rate
     ms, (_, arrays, outs) = stopwatch.milliseconds(lambda: [call() for call, _, _ in parts]), parts[0]
     peers = {}
     for name, peer in row.peers.items() if torch else ():
-        work = peer(torch, *(torch.as_tensor(array, device="cuda") for array in arrays))
+        work = peer(torch, *_tensors(torch, arrays))
         # This only asks whether it is the same operator: PyTorch rounds weights and partial sums to the element type.
-        if not torch.allclose(work(), torch.as_tensor(outs[0], device="cuda"), rtol=0.02, atol=0.02):
+        if not torch.allclose(work(), _tensors(torch, outs)[0], rtol=0.02, atol=0.02):
             raise Mismatch(f"{row.label}: PyTorch ({name}) computes something else")
         peers[name] = stopwatch.milliseconds(work)
     return Timing(row.label, floor, ms, floor / ms, peers)
 
 
-def _as_tensor(torch: Any, array: Any) -> Any:
-    return array if isinstance(array, np.ndarray) else torch.as_tensor(array, device="cuda")
-
-
 def _host_microseconds(case: Case, stopwatch: Stopwatch, torch: Any = None) -> float:
-    call, *given = _call_on_device(Row("", case))
+    call, arrays, outs = _call_on_device(Row("", case))
     if torch:
-        arrays, outs = ([_as_tensor(torch, array) for array in some] for some in given)
-        (call := case.bind(arrays, outs, without="input_shape"))()
+        (call := case.bind(_tensors(torch, arrays), _tensors(torch, outs), without="input_shape"))()
     start = time.perf_counter()
     for _ in range(_HOST_CALLS):
         call()

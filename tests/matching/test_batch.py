@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -110,8 +111,7 @@ GOOD = "0.ppm\t1.ppm\tout/a.txt\n\n"
 def test_bad_list_is_refused_before_any_work(run, text, message):
     result = run(text)
     assert (result.exit_code, result.stderr.count("\n")) == (1, 1)
-    with pytest.raises(ValueError, match=message):
-        raise ValueError(result.stderr)
+    assert re.search(message, result.stderr), result.stderr
     assert not Path("clip/out").exists()
 
 

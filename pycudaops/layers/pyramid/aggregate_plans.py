@@ -94,18 +94,26 @@ def _shifted(call: _Call, backward: bool) -> Launch:
     return Launch(code, "aggregate_shifted", min(count, 2**31 - 1), threads, arguments, 64 * 8)
 
 
+def _unpooled(call: _Call, backward: bool) -> Launch:
+    return _walk(call, backward) or _shifted(call, backward)
+
+
+def _gather(call: _Call) -> Launch:
+    return call.general("aggregate_gather", call.level.upper, call.source, call.weights, call.result, call.norm)
+
+
 def plan_forward(level: Level, norm: float, operands: Operands, rectify: bool = False) -> Plan:
     """The inputs are `lower` and perhaps `weights`. With `rectify`, the result is as the matcher needs it."""
     lower, *weights, upper, totals = map(Slot, range(len(operands.shapes)))
     call = _Call(level, norm, operands, lower, weights[0] if weights else NULL, upper, rectify)
     launches = [call.general("sum_weights", (*level.upper[:2], 1, 1), call.weights, totals)]
     if prod(level.upper):
-        gather = call.general("aggregate_gather", level.upper, lower, call.weights, upper, norm)
-        launches.append(_walk(call, backward=False) or (gather if level.pool else _shifted(call, backward=False)))
+        main = (_walk(call, backward=False) or _gather(call)) if level.pool else _unpooled(call, backward=False)
+        launches.append(main)
     return Plan(tuple(launches))
 
 
-def _bands(call: _Call, lower: Slot | int, masked: Slot) -> list[Launch]:
+def _bands(call: _Call, lower: Slot, masked: Slot) -> list[Launch]:
     level, dtype, blend = call.level, call.operands.dtype, call.operands.blend
     tuning, (down, across), sum_bytes = band_tuning(dtype.itemsize), level.valued, sum_type(dtype).itemsize
 
@@ -133,10 +141,11 @@ def _bands(call: _Call, lower: Slot | int, masked: Slot) -> list[Launch]:
 def plan_backward(level: Level, norm: float, operands: Operands) -> Plan:
     """The inputs are `dupper`, then `lower` if there is pooling, and then perhaps `weights`."""
     dupper, *rest, dlower = map(Slot, range(len(operands.shapes)))
-    lower = rest.pop(0) if level.pool else NULL
-    call = _Call(level, norm, operands, dupper, rest[0] if rest else NULL, dlower)
+    weights = rest[1:] if level.pool else rest
+    call = _Call(level, norm, operands, dupper, weights[0] if weights else NULL, dlower)
     if not level.pool:
-        return Plan((_walk(call, backward=True) or _shifted(call, backward=True),))
+        return Plan((_unpooled(call, backward=True),))
+    lower = rest[0]
     gather = ("aggregate_backward_gather", level.lower, dupper, lower, call.weights, dlower, *call.scalars)
     masked = Slot(len(operands.shapes) + 2)
     if launches := _bands(call, lower, masked):
