@@ -3,14 +3,15 @@
 import math
 from typing import Any
 
-from pycudaops.layers.arguments import Checker
+from pycudaops.core.hyperparameters import Hyperparameters
+from pycudaops.extend import Checker
 from pycudaops.layers.gaussian_pool import GaussianPool
-from pycudaops.runtime.gpuarrays import view_buffer
+from pycudaops.runtime.arrays.neon import view_buffer
 
 __all__ = ["GaussianPoolCPU", "GaussianPoolGPU"]
 
 
-class _LegacyPool:
+class _LegacyPool(Hyperparameters):
     def __init__(
         self,
         N: int,
@@ -26,11 +27,14 @@ class _LegacyPool:
         mean_y: float,
         mean_x: float,
     ) -> None:
-        check = Checker(type(self).__name__)
+        check = Checker(self)
         self.N, self.C = check.integer("N", N, least=0), check.integer("C", C, least=0)
         self.H, self.W = check.integer("H", H), check.integer("W", W)
         self.R, self.S = check.integer("R", R), check.integer("S", S)
-        self.str_h, self.str_w = check.integer("stride_h", stride_h), check.integer("stride_w", stride_w)
+        self.stride_h, self.stride_w = self.str_h, self.str_w = (
+            check.integer("stride_h", stride_h),
+            check.integer("stride_w", stride_w),
+        )
         self.var_y, self.var_x = check.real("var_y", var_y), check.real("var_x", var_x)
         self.mean_y, self.mean_x = check.real("mean_y", mean_y), check.real("mean_x", mean_x)
         for name, var in (("var_y", self.var_y), ("var_x", self.var_x)):
@@ -51,12 +55,6 @@ class _LegacyPool:
             layout="CHWN",
         )
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}{self._arguments()}"
-
-    def __reduce__(self) -> tuple[type, tuple[float, ...]]:
-        return type(self), self._arguments()
-
     def fprop(self, I: Any, O: Any, alpha: float = 1.0, beta: float = 0.0) -> Any:
         """Set `O = alpha * pool(I) + beta * O`, and return `O`."""
         owner = type(self).__name__
@@ -70,10 +68,6 @@ class _LegacyPool:
         dy, dx = view_buffer(I, self.dimO, owner, "I"), view_buffer(O, self.dimI, owner, "O")
         self._layer.bprop(dy, out=dx, alpha=alpha, beta=beta)
         return O
-
-    def _arguments(self) -> tuple[float, ...]:
-        sizes = self.N, self.C, self.H, self.W, self.R, self.S, self.str_h, self.str_w
-        return (*sizes, self.var_y, self.var_x, self.mean_y, self.mean_x)
 
 
 def _sigma(inverse_variance: float) -> float:

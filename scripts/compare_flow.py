@@ -12,8 +12,8 @@ import cv2
 import numpy as np
 
 from pycudaops.core.elements import Array
+from pycudaops.files.images import read_image
 from pycudaops.matching import Matcher, densify
-from pycudaops.matching.image_files import read_image
 from pycudaops.testing.accuracy import endpoint_errors
 
 

@@ -17,8 +17,9 @@ from matplotlib.figure import Figure
 
 from pycudaops import Error, GaussianPool, KernelRegistry, NearestUpsample
 from pycudaops.core.elements import Array
-from pycudaops.matching import Matcher, densify, files
-from pycudaops.runtime.stopwatch import Stopwatch
+from pycudaops.extend import Stopwatch
+from pycudaops.files.matches import Matched, Output, save
+from pycudaops.matching import Matcher, densify
 from pycudaops.testing import accuracy, chart
 from pycudaops.testing.compare import compare
 from pycudaops.testing.selftest import locate
@@ -97,7 +98,7 @@ def match_motorcycle(device: str, downscale: int, path: Path) -> None:
     precision = accuracy.precision(matches, truth)
     print(f"Matched the motorcycle pair in {ms:,.1f} ms: {len(matches)} matches, {precision:.1%} within 10 px.")
     print(f"Its dense flow is within 3 px at {within_3:.1%} of the pixels, and within 10 px at {within_10:.1%}.")
-    files.save([files.Output.by_suffix(path)], files.Matched(a, b, matches, downscale))
+    save([Output.by_suffix(path)], Matched(a, b, matches, downscale))
 
 
 def main(picture: str = "demo.png", matches_picture: str = "matches.png", downscale: str = "2") -> None:

@@ -9,26 +9,24 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pycudaops import Aggregate, ChannelMaxPool, KernelRegistry
-from pycudaops.runtime import gpuarrays
-from pycudaops.runtime.context import Context
-from pycudaops.runtime.stopwatch import Stopwatch
-from pycudaops.testing.cases import Row
+from pycudaops.extend import Benchmark, Stopwatch
+from pycudaops.runtime.gpu import Gpu
 from pycudaops.testing.compare import generator_for
 from pycudaops.testing.declarations import aggregate, all_declarations, backtrack, channel_max_pool, radial_mask
 from pycudaops.testing.volumes import ODD_LEVEL_0
 
 
-def volume_rows(factor: int) -> Iterator[Row]:
+def volume_rows(factor: int) -> Iterator[Benchmark]:
     shape = (factor * ODD_LEVEL_0[0], *ODD_LEVEL_0[1:])
-    yield from aggregate.rows_for(Aggregate(1), shape, "float16")
-    yield backtrack.row_for(1, shape, "float16")
-    yield from channel_max_pool.rows_for(ChannelMaxPool(4), (1, shape[0] * shape[1], *shape[2:]), "float16")
-    yield from radial_mask.rows_for(shape, "float16")
+    yield from aggregate.benchmarks_for(Aggregate(1), shape, "float16")
+    yield backtrack.benchmark_for(1, shape, "float16")
+    yield from channel_max_pool.benchmarks_for(ChannelMaxPool(4), (1, shape[0] * shape[1], *shape[2:]), "float16")
+    yield from radial_mask.benchmarks_for(shape, "float16")
 
 
-def milliseconds(row: Row, stopwatch: Stopwatch) -> float:
-    case, inputs = row.case, row.case.inputs(generator_for(row.case))
-    arrays = [data.upload() if row.sampler else gpuarrays.upload(data, row.repeats) for data in inputs]
+def milliseconds(row: Benchmark, stopwatch: Stopwatch) -> float:
+    gpu, case, inputs = Gpu.default(), row.case, row.case.inputs(generator_for(row.case))
+    arrays = [data.upload(gpu) if row.sampler else gpu.upload(data, row.repeats) for data in inputs]
     if case.in_place is not None:
         outs = [arrays[case.in_place]]
     else:
@@ -41,11 +39,11 @@ def milliseconds(row: Row, stopwatch: Stopwatch) -> float:
 
 def main() -> None:
     declarations, ratios = all_declarations(), dict[tuple[str, int], list[float]]()
-    rows = (row for name in ("GaussianPool", "NearestUpsample", "Argsort") for row in declarations[name].rows())
+    rows = (row for name in ("GaussianPool", "NearestUpsample", "Argsort") for row in declarations[name].benchmarks())
     pairs = [(row, replace(row, repeats=10 * row.repeats), 10) for row in rows]
     with KernelRegistry():
         stopwatch = Stopwatch()
-        factor = min(int(Context.default().cuda.mem_get_info()[0] / 11.5e9), 10)  # The largest row moves 11 GB.
+        factor = min(int(Gpu.default().free_bytes() / 11.5e9), 10)  # The largest row moves 11 GB.
         pairs += [(*both, factor) for both in zip(volume_rows(1), volume_rows(factor), strict=True)]
         for small, large, times in pairs:
             ratio = milliseconds(large, stopwatch) / milliseconds(small, stopwatch) / times

@@ -8,8 +8,8 @@ import click
 import numpy as np
 
 from pycudaops import Error
+from pycudaops.files.images import read_image
 from pycudaops.matching import Matcher, densify
-from pycudaops.matching.image_files import read_image
 from pycudaops.testing.accuracy import flow_accuracy, precision
 
 

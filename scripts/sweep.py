@@ -10,14 +10,15 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from statistics import geometric_mean
+from typing import Any
 
 from pycudaops import Argsort, GaussianPool, KernelRegistry, NearestUpsample
+from pycudaops.extend import Benchmark, Stopwatch
 from pycudaops.layers.image import ImageLayer
-from pycudaops.runtime.stopwatch import Stopwatch
 from pycudaops.testing.benchmark import time_row
-from pycudaops.testing.cases import Row, image_rows
 from pycudaops.testing.compare import generator_for
 from pycudaops.testing.declarations import argsort, gaussian_pool
+from pycudaops.testing.images import image_benchmarks
 from pycudaops.testing.selftest import run_case
 
 DTYPES = ("float32", "float16")
@@ -35,11 +36,11 @@ WINDOWS = [(2, 2), (3, 1), (3, 2), (5, 1), (7, 2), (6, 3), (9, 1), (9, 4)]
 SORTS = [(width, None) for width in (200, 256, 3000, 4096, 32768, 50257, 2**20)] + [(32768, 64), (50257, 50)]
 
 
-def rows_for(layer: ImageLayer, count: int, channels: int, side: int, dtype: str) -> list[Row]:
-    return list(image_rows(layer, "", (count, channels, side, side), dtype, lambda _: {}))
+def rows_for(layer: ImageLayer[Any], count: int, channels: int, side: int, dtype: str) -> list[Benchmark]:
+    return list(image_benchmarks(layer, "", (count, channels, side, side), dtype, lambda _: {}))
 
 
-def shape_cells() -> Iterator[tuple[str, str, list[Row]]]:
+def shape_cells() -> Iterator[tuple[str, str, list[Benchmark]]]:
     for layout, channels, side in IMAGES:
         count = ELEMENTS // (channels * side * side) // 8 * 8
         for dtype in DTYPES:
@@ -52,7 +53,7 @@ def shape_cells() -> Iterator[tuple[str, str, list[Row]]]:
                 yield line, f"up {scale}", rows_for(upsample, count // 4, channels, side, dtype)
 
 
-def padding_cells() -> Iterator[tuple[str, str, list[Row]]]:
+def padding_cells() -> Iterator[tuple[str, str, list[Benchmark]]]:
     for mode in ("zeros", "reflect", "replicate"):
         for (count, channels, side, _), window, stride in gaussian_pool.BENCHMARKS:
             for layout in ("NCHW", "NHWC", "CHWN"):
@@ -61,10 +62,10 @@ def padding_cells() -> Iterator[tuple[str, str, list[Row]]]:
                     yield mode, "", rows_for(pool, count, channels, side, dtype)
 
 
-def sort_cells() -> Iterator[tuple[str, str, list[Row]]]:
+def sort_cells() -> Iterator[tuple[str, str, list[Benchmark]]]:
     for width, k in SORTS:
         for data in ("random", "equal", "sorted", "narrow"):
-            forward, backward = argsort.rows_for(2**26 // width, width, k, data)
+            forward, backward = argsort.benchmarks_for(2**26 // width, width, k, data)
             yield f"{width}{f', top {k}' if k else ''}", data, [forward, backward] if data == "random" else [forward]
 
 
@@ -85,10 +86,10 @@ def main() -> None:
         stopwatch = Stopwatch()
         copy_rate = stopwatch.copy_rate()
 
-        def share(row: Row) -> float:
+        def share(row: Benchmark) -> float:
             return 100 * time_row(row, stopwatch, copy_rate).share
 
-        def figure(row: Row) -> str:
+        def figure(row: Benchmark) -> str:
             if row.case.method == "bprop" or not isinstance(row.case.layer, Argsort):
                 return f"{share(row):.0f}"
             (period,) = row.case.inputs(generator_for(row.case))

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from pycudaops.testing.matcher_benchmark import moved_pair
+from pycudaops.testing.matcher_timings import moved_pair
 
 WIDTH, HEIGHT, PAIRS, PAN = 1242, 375, 200, 3
 COMMAND = (sys.executable, "-m", "pycudaops")

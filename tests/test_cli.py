@@ -4,12 +4,12 @@ from functools import partial
 
 import pytest
 from click.testing import CliRunner
+from pycudaops.testing.cases import image_rows
 
 from pycudaops import NearestUpsample
 from pycudaops.cli import main
 from pycudaops.layers.nearest_upsample import Repetition
 from pycudaops.testing import benchmark
-from pycudaops.testing.cases import image_rows
 from pycudaops.testing.declarations import nearest_upsample
 
 

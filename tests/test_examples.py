@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
-
 from pycudaops.testing.matcher_benchmark import moved_pair
 
 ROOT = Path(__file__).parents[1]

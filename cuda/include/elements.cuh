@@ -1,11 +1,11 @@
-// Element types: the type that each is summed in, vector access, and the rounding of results.
+// Element types: the type that each is accumulated in, vector access, and the rounding of results.
 #pragma once
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-template <class Element> struct SumFor { using type = float; };
-template <> struct SumFor<double> { using type = double; };
-template <class Element> using SumOf = typename SumFor<Element>::type;
+template <class Element> struct AccumulatorFor { using type = float; };
+template <> struct AccumulatorFor<double> { using type = double; };
+template <class Element> using AccumulatorOf = typename AccumulatorFor<Element>::type;
 
 template <int Bytes> struct Word;
 template <> struct Word<1> { using type = unsigned char; };
@@ -108,7 +108,7 @@ __device__ __forceinline__ unsigned round_pair(float a, float b, __nv_bfloat16) 
 }
 
 template <class Element, int N>
-__device__ __forceinline__ void widen(Bits<Element, N> bits, SumOf<Element>* to) {
+__device__ __forceinline__ void widen(Bits<Element, N> bits, AccumulatorOf<Element>* to) {
     if constexpr (sizeof(Element) == 2 && N > 1) {
         const auto pairs = reinterpret<Values<unsigned, N / 2>>(bits);
 #pragma unroll
@@ -119,12 +119,12 @@ __device__ __forceinline__ void widen(Bits<Element, N> bits, SumOf<Element>* to)
     } else {
         const auto elements = reinterpret<Values<Element, N>>(bits);
 #pragma unroll
-        for (int i = 0; i < N; i++) to[i] = SumOf<Element>(elements.at[i]);
+        for (int i = 0; i < N; i++) to[i] = AccumulatorOf<Element>(elements.at[i]);
     }
 }
 
 template <class Element, int N>
-__device__ __forceinline__ Bits<Element, N> round_to(const SumOf<Element>* from) {
+__device__ __forceinline__ Bits<Element, N> round_to(const AccumulatorOf<Element>* from) {
     if constexpr (sizeof(Element) == 2 && N > 1) {
         Values<unsigned, N / 2> pairs;
 #pragma unroll
@@ -137,26 +137,3 @@ __device__ __forceinline__ Bits<Element, N> round_to(const SumOf<Element>* from)
         return reinterpret<Bits<Element, N>>(elements);
     }
 }
-
-// Writes alpha * result + beta * out. Kernels compiled without BLEND skip the arithmetic.
-template <class Element>
-struct Blend {
-    SumOf<Element> alpha, beta;
-
-    template <int N>
-    __device__ __forceinline__ void write(Element* out, const SumOf<Element>* result) const {
-        store<N>(out, mix<N>(out, result));
-    }
-
-    template <int N>
-    __device__ __forceinline__ Bits<Element, N> mix(const Element* out, const SumOf<Element>* result) const {
-#if BLEND
-        SumOf<Element> mixed[N] = {};
-        if (beta != 0) widen<Element, N>(load<N>(out), mixed);
-#pragma unroll
-        for (int i = 0; i < N; i++) mixed[i] = alpha * result[i] + beta * mixed[i];
-        result = mixed;
-#endif
-        return round_to<Element, N>(result);
-    }
-};

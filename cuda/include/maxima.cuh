@@ -9,8 +9,8 @@ constexpr float kLowest = -INFINITY;
 enum class Nan { wins, loses };
 
 // Whether `value` takes the lead from `best`, which came before it. If NaN loses, `best` is never NaN.
-template <Nan nan, class Sum>
-__device__ __forceinline__ bool beats(Sum value, Sum best) {
+template <Nan nan, class Accumulator>
+__device__ __forceinline__ bool beats(Accumulator value, Accumulator best) {
     return nan == Nan::wins ? !(value <= best) & (best == best) : value > best;
 }
 

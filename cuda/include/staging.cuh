@@ -15,16 +15,16 @@ __device__ __forceinline__ void request_vector(void* to, const void* from) {
 #endif
 }
 
-// Ends a thread's batch of requests.
-__device__ __forceinline__ void end_batch() {
+// Commits the copies that this thread has requested as one group.
+__device__ __forceinline__ void commit_copies() {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
 }
 
-// Waits for all of this thread's batches but the last `Pending`. Other threads see them after a barrier.
+// Waits for all of this thread's groups but the last `Pending`. Other threads see the data after a barrier.
 template <int Pending = 0>
-__device__ __forceinline__ void await_batches() {
+__device__ __forceinline__ void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 #endif
@@ -84,7 +84,9 @@ struct Staging {
     }
 
     // The whole block calls the rest.
-    __device__ __forceinline__ void fill() const { request(global + end).send(shared), end_batch(), await_batches(); }
+    __device__ __forceinline__ void fill() const {
+        request(global + end).send(shared), commit_copies(), wait_for_copies();
+    }
 
     // Covers the range with calls of access(i, Width<N>), each for N aligned elements from global + i.
     template <class Access>

@@ -1,8 +1,8 @@
 // Square windows that step over (channels, rows, columns) arrays, and span every channel. Each has a result's cell.
 #pragma once
-#include "divide.cuh"
+#include "index.cuh"
 
-// Made by pycudaops.layers.selection.Windows.
+// Made by pycudaops.layers.selection.Windows.struct.
 struct Windows {
     Divisor channels, rows, columns, size, stride, cell_rows, cell_columns;
 
@@ -13,8 +13,9 @@ struct Windows {
         if (index < 0 || Index(index) >= channels.value * plane()) return false;
         if (plane() == 1) return true;
         Index rest = index;
-        const Index x = peel(rest, columns), y = peel(rest, rows);
-        const Index left = peel(cell, cell_columns) * stride.value, top = peel(cell, cell_rows) * stride.value;
+        const Index x = divmod_in_place(rest, columns), y = divmod_in_place(rest, rows);
+        const Index left = divmod_in_place(cell, cell_columns) * stride.value;
+        const Index top = divmod_in_place(cell, cell_rows) * stride.value;
         return y - top < size.value && x - left < size.value;
     }
 };

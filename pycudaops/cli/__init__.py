@@ -7,9 +7,10 @@ from pycudaops.cli.checks import bench, selftest
 from pycudaops.cli.common import runnable
 from pycudaops.cli.deepmatching import deepmatching
 from pycudaops.cli.match import match
+from pycudaops.cli.new import new
 
 
-@click.group(commands=[bench, deepmatching, match, selftest])
+@click.group(commands=[bench, deepmatching, match, new, selftest])
 @click.version_option(__version__)
 def main() -> None:
     """GPU layers on PyCUDA that run at the speed of the card's memory."""

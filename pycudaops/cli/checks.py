@@ -14,12 +14,12 @@ import click
 from pycudaops.cli.common import CannotRun, progress_bar, runnable
 
 if TYPE_CHECKING:
+    from pycudaops.extend import Declaration
     from pycudaops.testing.benchmark import Report
-    from pycudaops.testing.cases import Declaration
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
-_layers_argument = click.argument("layers", metavar="[LAYER]...", nargs=-1)
+_layers_argument = click.argument("layers", metavar="[LAYER | FILE.py]...", nargs=-1)
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 
 
@@ -37,26 +37,35 @@ def _print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers
 
 def _declarations(names: tuple[str, ...]) -> list["Declaration"]:
     from pycudaops.testing.declarations import all_declarations
+    from pycudaops.testing.user_files import declarations_in
 
     known = all_declarations()
-    if unknown := [name for name in names if name not in known]:
-        raise click.BadParameter(f"{unknown[0]!r} is not one of {', '.join(known)}", param_hint="LAYER")
-    return [known[name] for name in dict.fromkeys(names or known)]
+    for name in names:
+        if name not in known and not (name.endswith(".py") and os.path.isfile(name)):
+            rule = f"is not one of {', '.join(known)}, nor a .py file that exists"
+            raise click.BadParameter(f"{name!r} {rule}", param_hint="LAYER")
+    wanted = dict.fromkeys(names or known)
+    return [found for name in wanted for found in ([known[name]] if name in known else declarations_in(Path(name)))]
 
 
 @click.command()
 @_layers_argument
 @click.option("--emulate", is_flag=True, help="Run the kernels on the CPU, compiled by g++.")
+@click.option(
+    "--random", "count", type=click.IntRange(0), default=0, help="Run this many random cases of each instead."
+)
+@click.option("--seed", type=click.IntRange(0), default=0, help="The seed of the first random case.")
 @_json_option
-def selftest(layers: tuple[str, ...], emulate: bool, as_json: bool) -> None:
-    """Check every kernel against its NumPy definition.
+def selftest(layers: tuple[str, ...], emulate: bool, count: int, seed: int, as_json: bool) -> None:
+    """Check kernels against their NumPy references: ours, or those that a file of yours declares.
 
     Exits 0 on a pass, 1 on a mismatch, and 3 if it cannot run.
     """
     from pycudaops.testing.selftest import check_layer
 
     with runnable(), progress_bar() as progress:
-        outcomes = [check_layer(declaration, emulate, progress.track) for declaration in _declarations(layers)]
+        seeds = range(seed, seed + count)
+        outcomes = [check_layer(declaration, emulate, progress.track, seeds) for declaration in _declarations(layers)]
     passed = not any(outcome.failures for outcome in outcomes)
     if as_json:
         click.echo(json.dumps({"passed": passed, "layers": list(map(dataclasses.asdict, outcomes))}, indent=2))
@@ -94,13 +103,15 @@ def _print_report(report: "Report") -> None:
         host = ", ".join(f"{method} {us:.1f} us" for method, us in layer.host_us.items())
         if layer.tensor_host_us:
             host += ". On tensors: " + ", ".join(f"{method} {us:.1f} us" for method, us in layer.tensor_host_us.items())
-        lowest = min(row.share for row in layer.rows)
-        click.echo(f"Geometric mean {layer.mean_share:.0%}, lowest {lowest:.0%}. Host time a call: {host}.")
-    if report.matcher:
-        _print_table(
-            ("Matcher", "from pixel descriptors", "whole match", "device GB"),
-            ((t.row, f"{t.ms:.1f}", f"{t.whole_ms:.1f}", f"{t.gigabytes:.2f}") for t in report.matcher),
+        if layer.rows:
+            lowest = min(row.share for row in layer.rows)
+            click.echo(f"Geometric mean {layer.mean_share:.0%}, lowest {lowest:.0%}. ", nl=False)
+        click.echo(f"Host time a call: {host}." if host else "")
+    for name, table in report.tables.items():
+        cells = (
+            [f"{value:.2f}" if isinstance(value, float) else str(value) for value in row.values()] for row in table
         )
+        _print_table((name, *list(table[0])[1:]), cells)
 
 
 @click.command()
@@ -111,22 +122,26 @@ def _print_report(report: "Report") -> None:
 )
 @click.option("--no-peers", is_flag=True, help="Leave out PyTorch, whose compiler takes most of the time.")
 def bench(layers: tuple[str, ...], as_json: bool, plot: Path | None, no_peers: bool) -> None:
-    """Time each layer beside the copy floor and, where it is installed, PyTorch.
+    """Time our layers, or those that a file of yours declares, beside the copy floor and any PyTorch.
 
     Exits 1 if a result is wrong, and 3 if it cannot run.
     """
     from pycudaops.testing import benchmark
     from pycudaops.testing.compare import Mismatch
 
-    if plot and set(layers) == {"Matcher"}:
-        raise click.BadParameter("the chart is of shares of the floor, and Matcher has none", param_hint="--plot")
     try:
         with runnable(), progress_bar() as progress:
-            report = benchmark.run(_declarations(layers), progress.track, peers=not no_peers)
+            declarations = _declarations(layers)
+            if plot and not any(next(iter(declaration.benchmarks()), None) for declaration in declarations):
+                cause = f"the chart is of shares of the floor, and {' or '.join(layers)} has none"
+                raise click.BadParameter(cause, param_hint="--plot")
+            report = benchmark.run(declarations, progress.track, peers=not no_peers)
     except Mismatch as error:
         raise click.ClickException(str(error)) from error
     if as_json:
-        click.echo(json.dumps(dataclasses.asdict(report), indent=2))
+        fields = dataclasses.asdict(report)
+        tables = {name.lower(): rows for name, rows in fields.pop("tables").items()}
+        click.echo(json.dumps({**fields, "matcher": [], **tables}, indent=2))  # Scripts may count on that key.
     else:
         _print_report(report)
     if plot:

@@ -56,7 +56,8 @@ def deepmatching(
 
     Standard output holds only matches, and is empty on a failure.
     """
-    from pycudaops.matching import files, search
+    from pycudaops.files.matches import Output
+    from pycudaops.matching import search
     from pycudaops.matching.matcher import TurningMatcher
 
     if not (turns := search.turns_between(*rot_range)):
@@ -65,4 +66,4 @@ def deepmatching(
         )
     with matching_files():
         matcher = TurningMatcher(turns, downscale=2**exponent, max_scale=max_scale)
-        match_pair(matcher, a, b, [] if out is None or out == Path("/dev/stdout") else [files.Output(out, ".txt")])
+        match_pair(matcher, a, b, [] if out is None or out == Path("/dev/stdout") else [Output(out, ".txt")])

@@ -11,26 +11,26 @@ import click
 from pycudaops.cli.common import PATH, CannotRun, matching_files, progress_bar, warn
 
 if TYPE_CHECKING:
+    from pycudaops.files.batch import Outcome
+    from pycudaops.files.matches import Output
     from pycudaops.matching import Matcher
-    from pycudaops.matching.batch import Outcome
-    from pycudaops.matching.files import Output
 
 _INTERRUPTED = 130
 
 
 def match_pair(matcher: "Matcher", a: Path, b: Path, outputs: "list[Output]") -> None:
     """Write the outputs or, if there are none, print the matches."""
-    from pycudaops.matching import files
+    from pycudaops.files.matches import as_text, match_files
 
-    matched = files.match_files(matcher, a, b, outputs)
+    matched = match_files(matcher, a, b, outputs)
     for warning in matched.warnings:
         warn(warning)
     if not outputs:
-        click.echo(files.as_text(matched.matches), nl=False)
+        click.echo(as_text(matched.matches), nl=False)
 
 
 def _match_list(matcher: "Matcher", path: Path, overwrite: bool, scheduler: str | None) -> None:
-    from pycudaops.matching import batch, pair_list
+    from pycudaops.files import batch, pair_list
 
     listed, start = pair_list.read(path), time.perf_counter()
     pairs = [pair for pair in listed if overwrite or not pair.is_done]
@@ -38,7 +38,7 @@ def _match_list(matcher: "Matcher", path: Path, overwrite: bool, scheduler: str 
         outcomes = batch.run(matcher, pairs)
     else:
         try:
-            from pycudaops.matching import cluster
+            from pycudaops.files import cluster
         except ModuleNotFoundError as error:
             raise CannotRun(str(error)) from error
         outcomes = cluster.run(matcher, pairs, scheduler, warn)
@@ -102,7 +102,8 @@ def match(
     Exits 1 on a bad file, a job too large for the memory or a pair that failed, and 3 if the GPU or the scheduler
     cannot be used.
     """
-    from pycudaops.matching import Matcher, files
+    from pycudaops.files.matches import Output
+    from pycudaops.matching import Matcher
 
     with matching_files():
         if pairs is not None:
@@ -114,4 +115,4 @@ def match(
         elif a is None or b is None:
             raise click.UsageError("Give two images, A and B, or --pairs.")
         else:
-            match_pair(Matcher(**settings), a, b, list(map(files.Output.by_suffix, outputs)))
+            match_pair(Matcher(**settings), a, b, list(map(Output.by_suffix, outputs)))

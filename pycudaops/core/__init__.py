@@ -1,1 +1,1 @@
-"""Plain Python and NumPy: errors, element types, magic numbers and launch plans."""
+"""Plain Python and NumPy: errors, argument checks, element types, magic numbers, sources and launch plans."""

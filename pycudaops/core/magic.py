@@ -1,11 +1,14 @@
 """Division by a constant as a multiplication and a shift (Hacker's Delight, chapter 10)."""
 
 import operator
-import struct
+from functools import lru_cache
 from typing import SupportsIndex
 
-INDEX_LIMIT = 2**31
-"""Kernels count in 32 bits below this, which leaves room for a sign or for a last, partial block."""
+import numpy as np
+
+_DIVISOR = np.dtype(
+    [("value", "u8"), ("multiplier", "u8"), ("wide_multiplier", "u8"), ("shift", "u4"), ("wide_shift", "u4")]
+)
 
 
 def magic32(nmax: SupportsIndex, d: SupportsIndex) -> tuple[int, int]:
@@ -28,10 +31,17 @@ def magic32(nmax: SupportsIndex, d: SupportsIndex) -> tuple[int, int]:
     return -(-(1 << shift) // d), shift
 
 
-def divisor(d: int) -> bytes:
-    """Return `d` as the `Divisor` of cuda/include/divide.cuh, which is exact for every dividend below 2^63."""
+@lru_cache(maxsize=4096, typed=True)
+def divisor(d: SupportsIndex) -> np.void:
+    """Return the argument for a kernel's `Divisor` (cuda/include/divide.cuh), for any `d` from 1 to 2^63."""
+    d = operator.index(d)
+    if not 1 <= d <= 2**63:
+        raise ValueError(f"divisor: d is {d}, but must be from 1 to 2^63")
     multiplier, shift = magic32(2**32 - 1, d)
     spare = max(32 - shift, 0)  # The device drops the product's low word, so it shifts by 32 or more.
     wide_shift = (d - 1).bit_length()
     wide_multiplier = -(-(1 << 63 + wide_shift) // d)
-    return struct.pack("=QQQII", d, multiplier << spare, wide_multiplier, shift + spare - 32, wide_shift)
+    records = np.array([(d, multiplier << spare, wide_multiplier, shift + spare - 32, wide_shift)], _DIVISOR)
+    records.flags.writeable = False  # Every caller gets the same record.
+    record: np.void = records[0]
+    return record

@@ -1,108 +1,105 @@
 """Launch plans: what to run for one call, as plain data that the GPU and the host emulator both execute."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from math import gcd
-from pathlib import Path
-from typing import NamedTuple
+from math import gcd, prod
+from numbers import Integral
+from typing import Any, NamedTuple
 
-from pycudaops.core.magic import INDEX_LIMIT
+from pycudaops.core.elements import DType, Shape
+from pycudaops.core.geometry import VECTOR_BYTES
+from pycudaops.core.source import Source
+from pycudaops.core.spec import ArraySpec
 
-VECTOR_BYTES = 16
-"""The widest access that one thread can make."""
+Dim3 = tuple[int, int, int]
 
-PLAN_CACHE_SIZE = 1024
+# Every card since sm_30 has these.
+MAX_GRID = (2**31 - 1, 65535, 65535)
+MAX_BLOCK = (1024, 1024, 64)
+MAX_THREADS = 1024
 
-NULL = 0
-"""The argument for an array that a launch goes without."""
-
-_PACKAGE = Path(__file__).resolve().parents[1]
-KERNEL_FOLDER = _PACKAGE / "_cuda" if (_PACKAGE / "_cuda").is_dir() else _PACKAGE.parent / "cuda"
+SCRATCH = -1
+"""The slot of the scratch space, whose address is the last of a call's values."""
 
 
 class Limits(NamedTuple):
-    """What a plan may ask of a device."""
+    """What differs between cards."""
 
     multiprocessors: int
-    shared_bytes: int
+    shared_bytes: int  # for one block
 
 
-class Source(NamedTuple):
-    """A `.cu` file and the macros that it is given: the unit of compilation."""
+@dataclass(frozen=True, init=False)
+class Buffer(ArraySpec):
+    """A C-contiguous array in a plan. Its address is known only when the plan runs."""
 
-    path: Path
-    defines: tuple[tuple[str, str], ...] = ()
+    slot: int  # which of the call's arrays it lies in, or SCRATCH
+    offset: int  # in bytes from the start of that
+    alignment: int  # of its address in bytes, up to 16
 
-    @classmethod
-    def of(cls, path: str | Path, defines: Mapping[str, int | str]) -> "Source":
-        """A relative `path` names one of the package's own files."""
-        texts = {name: value if isinstance(value, str) else str(int(value)) for name, value in defines.items()}
-        return cls(KERNEL_FOLDER / path, tuple(sorted(texts.items())))
+    def __init__(self, spec: ArraySpec, slot: int, offset: int = 0, alignment: int = VECTOR_BYTES) -> None:
+        vars(self).update(vars(spec), slot=slot, offset=offset, alignment=alignment)
 
-    @property
-    def options(self) -> list[str]:
-        return [f"-D{name}={value}" for name, value in self.defines]
-
-    @property
-    def text(self) -> str:
-        """What a compiler is given. It includes the file, so that errors name it and it finds the headers beside it."""
-        return "".join(f"#define {name} {value}\n" for name, value in self.defines) + f'#include "{self.path}"\n'
+    def __getitem__(self, rows: slice) -> "Buffer":
+        """Return a range of the first axis."""
+        start, stop, step = rows.indices(self.shape[0])
+        if step != 1:
+            raise ValueError(f"a slice of {self.name} has step {step}, but must be contiguous")
+        skipped = start * prod(self.shape[1:]) * self.itemsize
+        spec = ArraySpec((max(stop - start, 0), *self.shape[1:]), self.dtype, self.name)
+        return Buffer(spec, self.slot, self.offset + skipped, gcd(self.alignment, skipped))
 
     def __str__(self) -> str:
-        return " ".join([self.path.name, *self.options])
+        return f"{self.name} ({describe_array(self.shape, self.dtype)})"
+
+
+def describe_array(shape: Shape, dtype: DType) -> str:
+    return f"{dtype}{list(shape)}"
 
 
 @dataclass(frozen=True)
-class Slot:
-    """An argument that changes between calls: an index into (array addresses, scalars, scratch addresses)."""
+class Scalar:
+    """A number that is given with each call."""
 
-    index: int
+    name: str
+    slot: int
 
 
-Arguments = tuple[Slot | int | float | bytes, ...]
+def as_dim3(name: str, value: Any, most: Dim3 = MAX_GRID) -> Dim3:
+    """Return a grid or a block, given as one to three integers, with all three axes."""
+    sizes = value if isinstance(value, Sequence) else (value,)
+    if not 1 <= len(sizes) <= 3 or not all(isinstance(size, int | Integral) and int(size) > 0 for size in sizes):
+        raise ValueError(f"{name} is {value!r}, but must be one to three positive integers")
+    x, y, z, *_ = *map(int, sizes), 1, 1
+    if x > most[0] or y > most[1] or z > most[2]:
+        raise ValueError(f"{name} is {value!r}, but must be within the card's limits, {most}")
+    return x, y, z
 
 
 class Launch(NamedTuple):
-    """One launch over a 1-D grid. A `bytes` argument is a struct, passed by value."""
-
     source: Source
     kernel: str
-    blocks: int
-    threads: int
-    arguments: Arguments
-    shared_bytes: int = 0
+    grid: Dim3
+    block: Dim3
+    shared_bytes: int  # dynamic
+    arguments: Mapping[str, Any]  # by the kernel's names for them
+    origin: str  # the line of Python that asked for it
 
     def __str__(self) -> str:
-        return f"{self.kernel}<<<{self.blocks}, {self.threads}, {self.shared_bytes}>>> from {self.source}"
+        return f"{self.kernel}<<<{self.grid}, {self.block}, {self.shared_bytes}>>> from {self.source}"
+
+    def complaint(self, cause: object) -> str:
+        return f"{self.origin} launches {self.kernel} from {self.source.path}: {cause}"
 
 
 class Plan(NamedTuple):
-    """The launches of one call, in order, and the size in bytes of each scratch buffer that they use.
+    """The launches of one call, in order.
 
-    `places` are offsets in bytes into the first buffer. Each has a slot, after those of the buffers.
+    A call's values are the addresses of its arrays, then its scalars, and then the address of any scratch space.
     """
 
     launches: tuple[Launch, ...]
-    scratch: tuple[int, ...] = ()
-    places: tuple[int, ...] = ()
+    scratch_bytes: int = 0
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.launches))
-
-
-def ceil_div(n: int, d: int) -> int:
-    return -(-n // d)
-
-
-def round_up(n: int, multiple: int) -> int:
-    return ceil_div(n, multiple) * multiple
-
-
-def vector_width(itemsize: int, alignment: int, *counts: int) -> int:
-    """Return the most elements in one access to an array aligned to `alignment` bytes that divide `counts`."""
-    return gcd(min(alignment, VECTOR_BYTES) // itemsize, *counts)
-
-
-def needs_wide_index(*counts: int) -> bool:
-    """Whether a kernel that counts up to these needs `-DWIDE_INDEX=1`."""
-    return max(counts) >= INDEX_LIMIT

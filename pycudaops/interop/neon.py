@@ -2,10 +2,13 @@
 
 from typing import Any, Self
 
+from pycudaops.core.errors import arguments_of
 from pycudaops.core.extras import needs_extra
+from pycudaops.core.hyperparameters import defining_class, hyperparameters_of
+from pycudaops.extend import ArraySpec
 from pycudaops.layers.gaussian_pool import GaussianPool
 from pycudaops.layers.nearest_upsample import NearestUpsample
-from pycudaops.runtime.gpuarrays import view_buffer
+from pycudaops.runtime.arrays.neon import view_buffer
 
 with needs_extra("neon", __name__, ". neon itself is on no package index: it is github.com/NervanaSystems/neon"):
     from neon.layers.layer import Layer
@@ -20,7 +23,7 @@ class NeonLayer(Layer):  # type: ignore[misc]
         if not isinstance(layer, GaussianPool | NearestUpsample):
             raise TypeError(f"as_neon_layer: layer is {layer!r}, but must be a GaussianPool or a NearestUpsample")
         super().__init__(name)
-        self.layer = layer._own_class()(**layer.__getstate__() | {"layout": "CHWN"})
+        self.layer = defining_class(type(layer))(**hyperparameters_of(layer) | {"layout": "CHWN"})
         self.owns_delta = True
 
     def __str__(self) -> str:
@@ -32,12 +35,13 @@ class NeonLayer(Layer):  # type: ignore[misc]
         if not isinstance(shape, tuple | list) or len(shape) != 3:
             raise ValueError(f"{self}: the input has shape {shape}, but must be (C, H, W). Give the data an lshape")
         self._inputs_shape = (*map(int, shape), int(self.be.bsz))
-        self._outputs_shape = self.layer._output_shape("the input", self._inputs_shape)
+        with arguments_of(type(self.layer).__name__):
+            self._outputs_shape = self.layer.op.infer(ArraySpec(self._inputs_shape, "float32", "the input")).shape
         self.out_shape = self._outputs_shape[:3]
         return self
 
     def fprop(self, inputs: Any, inference: bool = False, beta: float = 0.0) -> Any:
-        self.inputs, owner = inputs, self.layer._name
+        self.inputs, owner = inputs, type(self.layer).__name__
         x, y = (
             view_buffer(inputs, self._inputs_shape, owner, "inputs"),
             view_buffer(self.outputs, self._outputs_shape, owner, "outputs"),
@@ -47,7 +51,7 @@ class NeonLayer(Layer):  # type: ignore[misc]
 
     def bprop(self, error: Any, alpha: float = 1.0, beta: float = 0.0) -> Any:
         if self.deltas is not None:  # A model's first layer has none.
-            owner = self.layer._name
+            owner = type(self.layer).__name__
             dy, dx = (
                 view_buffer(error, self._outputs_shape, owner, "error"),
                 view_buffer(self.deltas, self._inputs_shape, owner, "deltas"),

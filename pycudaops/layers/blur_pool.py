@@ -2,8 +2,10 @@
 
 from math import comb
 
-from pycudaops.layers.pooling import Pooling, PoolingLayer
-from pycudaops.layers.pooling.definition import AxisFilter
+from pycudaops.extend import Checker
+from pycudaops.layers.image import ROW_AXIS, ImageLayer
+from pycudaops.layers.pooling import Pool
+from pycudaops.layers.pooling.reference import AxisFilter
 
 _MAX_SIZE = 1024
 
@@ -11,14 +13,15 @@ _MODES = {"reflect": "reflect", "replicate": "replicate", "zeros": "zeros"}
 _MODES |= {"constant": "zeros", "zero": "zeros", "refl": "reflect", "repl": "replicate"}  # timm's, antialiased-cnns'
 
 
-class BlurPool(PoolingLayer):
+class BlurPool(ImageLayer[Pool]):
     def __init__(self, filt_size: int = 3, stride: int = 2, pad_mode: str = "reflect", layout: str = "NCHW") -> None:
-        super().__init__(layout)
-        self.filt_size = size = self._check.integer("filt_size", filt_size)
-        self.stride = self._check.integer("stride", stride)
-        self.pad_mode = self._check.choice("pad_mode", pad_mode, _MODES)
+        check = Checker(self)
+        self.layout = check.choice("layout", layout, ROW_AXIS)
+        self.filt_size = size = check.integer("filt_size", filt_size)
+        self.stride = check.integer("stride", stride)
+        self.pad_mode = check.choice("pad_mode", pad_mode, _MODES)
         if size > _MAX_SIZE:
-            raise ValueError(self._check.complaint("filt_size", filt_size, f"at most {_MAX_SIZE}"))
+            raise ValueError(check.complaint("filt_size", filt_size, f"at most {_MAX_SIZE}"))
         self.taps = tuple(comb(size - 1, k) / 2 ** (size - 1) for k in range(size))
         axis = AxisFilter(self.taps, self.stride, (size - 1) // 2, size // 2, _MODES[pad_mode])
-        self._resampling = Pooling(axis, axis)
+        super().__init__(Pool(axis, axis, layout))

@@ -1,12 +1,15 @@
 """Pooling with Gaussian weights."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from pycudaops.layers.pooling import Pooling, PoolingLayer
-from pycudaops.layers.pooling.definition import PADDING_MODES, AxisFilter
+from pycudaops.extend import Checker
+from pycudaops.layers.image import ROW_AXIS, ImageLayer
+from pycudaops.layers.pooling import Pool
+from pycudaops.layers.pooling.reference import PADDING_MODES, AxisFilter
 
 MAX_WINDOW = 2**20
 
@@ -25,7 +28,7 @@ def gaussian_taps(window: int, sigma: float, mean: float, normalize: str | None)
     return tuple((np.sqrt(weights) if normalize == "l2" else weights).tolist())
 
 
-class GaussianPool(PoolingLayer):
+class GaussianPool(ImageLayer[Pool]):
     """A strided, Gaussian-weighted sum over each window of each channel.
 
     `window`, `stride` (by default the window), `padding`, `sigma` and `mean` are each one number or a `(y, x)` pair.
@@ -46,11 +49,15 @@ class GaussianPool(PoolingLayer):
         padding_mode: str = "zeros",
         layout: str = "NCHW",
     ) -> None:
-        super().__init__(layout)
-        check = self._check
+        check = Checker(self)
+
+        def check_ends(name: str, ends: Any) -> tuple[int, int]:
+            return check.pair(name, ends, partial(check.integer, least=0))
+
+        self.layout = check.choice("layout", layout, ROW_AXIS)
         self.window = check.pair("window", window, check.integer)
         self.stride = self.window if stride is None else check.pair("stride", stride, check.integer)
-        self.padding = check.pair("padding", padding, self._check_padding)
+        self.padding = check.pair("padding", padding, check_ends)
         self.sigma = check.pair("sigma", sigma, check.real)
         self.mean = check.pair("mean", mean, check.real)
         self.normalize = check.choice("normalize", normalize, ("l1", "l2", None))
@@ -73,7 +80,4 @@ class GaussianPool(PoolingLayer):
             )
             for i in range(2)
         )
-        self._resampling = Pooling(down, across)
-
-    def _check_padding(self, name: str, ends: Any) -> tuple[int, int]:
-        return self._check.pair(name, ends, lambda name, size: self._check.integer(name, size, least=0))
+        super().__init__(Pool(down, across, layout))

@@ -1,77 +1,127 @@
-"""Nearest-neighbour upsampling by whole factors. The kernels are in cuda/nearest_upsample.cu."""
+"""Nearest-neighbour upsampling by whole factors. The kernels are in cuda/pooling/nearest_upsample.cu."""
 
+from dataclasses import dataclass
 from math import gcd
-from typing import NamedTuple
+from typing import Any
 
-from pycudaops.core.elements import FLOAT_TYPES, UNSIGNED_TYPES, Array, Shape, sum_type
-from pycudaops.core.magic import divisor
-from pycudaops.core.plan import VECTOR_BYTES, Launch, Plan, Source, ceil_div, needs_wide_index, vector_width
-from pycudaops.layers.base import Operands
-from pycudaops.layers.image import ALPHA, BETA, IN, OUT, ImageLayer, Images
-from pycudaops.runtime.arrays import Form
+from pycudaops.core.elements import Array, Shape, bits_type
+from pycudaops.core.geometry import VECTOR_BYTES
+from pycudaops.extend import (
+    ArraySpec,
+    Buffer,
+    Checker,
+    Op,
+    Planner,
+    accumulator_type,
+    ceil_div,
+    divisor,
+    needs_wide_index,
+    vector_width,
+)
+from pycudaops.layers.image import ROW_AXIS, ImageLayer, Images, sides_of, with_sides
 
 _THREADS = 512
 _MAX_UNROLLED_SCALE = 16
 
 
-class Repetition(NamedTuple):
-    scale_y: int
-    scale_x: int
+@dataclass(frozen=True)
+class _Upsampling(Op):
+    """What both passes share. The small side is the layer's input or its gradient, and the big side is the other."""
 
-    def forward(self, x: Array) -> Array:
-        return x.repeat(self.scale_x, axis=2).repeat(self.scale_y, axis=1)
+    scale: tuple[int, int]
+    layout: str
 
-    def backward(self, dy: Array, rows: int, columns: int) -> Array:
-        blocks = dy.reshape(len(dy), rows, self.scale_y, columns, self.scale_x, -1)
-        total: Array = blocks.astype(sum_type(dy.dtype), copy=False).sum(axis=4).sum(axis=2)
-        return total
+    def big_shape(self, small: ArraySpec) -> Shape:
+        rows, columns = sides_of(small, self.layout)
+        return with_sides(small.shape, self.layout, rows * self.scale[0], columns * self.scale[1])
 
-    def plan(self, backward: bool, source: Images, result: Images, operands: Operands) -> Plan:
-        dtype = operands.dtype
-        small, big = (result, source) if backward else (source, result)
-        accesses = self._backward_accesses(small, operands) if backward else self._forward_accesses(small, operands)
-        # Narrow accesses to the big side need more of them in flight, and wide ones do best in memory's own order.
-        access_bytes = accesses["PIECE" if backward else "WIDTH"] * dtype.itemsize
-        rows = 1 if access_bytes >= 8 else 4 if backward else 2
-        vectors, all_rows = result.length // accesses["WIDTH"], small.outer * small.rows
-        items = vectors * ceil_div(all_rows, rows)
-        defines: dict[str, int | str] = {
-            **accesses,
-            "ELEMENT": FLOAT_TYPES[dtype.name] if backward or operands.blend else UNSIGNED_TYPES[dtype.itemsize],
-            "BACKWARD": backward,
-            "BLEND": operands.blend,
-            "SCALE_Y": self.scale_y,
-            "SCALE_X": self.scale_x,
-            "ROWS": rows,
-            "WIDE_INDEX": needs_wide_index(big.size),
-        }
-        arguments = (IN, OUT, ALPHA, BETA, items, all_rows, small.length, divisor(vectors), divisor(small.inner))
-        kernel = "upsample_backward" if backward else "upsample_forward"
-        code = Source.of("nearest_upsample.cu", defines)
-        return Plan((Launch(code, kernel, ceil_div(items, _THREADS), _THREADS, arguments),))
+    def launch(self, p: Planner, small: Buffer, big: Buffer, *, backward: bool, rows: int, **accesses: int) -> None:
+        """Each thread writes one vector in each of `rows` of the small side, or in the copies of those rows."""
+        images = Images.of(small.shape, self.layout)
+        vectors = images.length * (1 if backward else self.scale[1]) // accesses["WIDTH"]
+        items = vectors * ceil_div(images.outer * images.rows, rows)
+        macros: dict[str, Any] = {"SCALE_Y": self.scale[0], "SCALE_X": self.scale[1], "ROWS": rows, **accesses}
+        code = p.source(
+            "pooling/nearest_upsample.cu",
+            ELEMENT=small.dtype if backward or p.blends else bits_type(small.dtype),
+            BACKWARD=backward,
+            BLEND=p.blends,
+            WIDE_INDEX=needs_wide_index(big.size),
+            **macros,
+        )
+        p.launch(
+            code,
+            "upsample_backward" if backward else "upsample_forward",
+            grid=ceil_div(items, _THREADS),
+            block=_THREADS,
+            small=small,
+            big=big,
+            blend=p.blend,
+            items=items,
+            rows=images.outer * images.rows,
+            length=images.length,
+            vectors=divisor(vectors),
+            inner=divisor(images.inner),
+        )
 
-    def _forward_accesses(self, small: Images, operands: Operands) -> dict[str, int]:
-        itemsize, (in_alignment, out_alignment) = operands.dtype.itemsize, operands.alignments
-        width = vector_width(itemsize, out_alignment, small.length * self.scale_x)
-        if small.inner > 1:
-            repeat, piece = 1, vector_width(itemsize, in_alignment, width, small.inner)
+
+@dataclass(frozen=True)
+class SumBlocks(_Upsampling):
+    input_shape: Shape
+
+    def infer(self, dy: ArraySpec) -> ArraySpec:
+        dy.require_float()
+        dx = ArraySpec(self.input_shape, dy.dtype, "input_shape")
+        dy.require_shape(self.big_shape(dx), origin=dx)
+        return dx
+
+    def reference(self, dy: Array) -> Array:
+        outer, rows, columns, inner = Images.of(self.input_shape, self.layout)
+        blocks = dy.reshape(outer, rows, self.scale[0], columns, self.scale[1], inner)
+        total: Array = blocks.astype(accumulator_type(dy.dtype), copy=False).sum(axis=4).sum(axis=2)
+        return total.reshape(self.input_shape)
+
+    def plan(self, p: Planner, dy: Buffer, dx: Buffer) -> None:
+        images, scale_x = Images.of(dx.shape, self.layout), self.scale[1]
+        flat = images.inner == 1 and scale_x <= _MAX_UNROLLED_SCALE
+        if flat:  # A thread has the results of one load, so that a warp's loads are adjacent.
+            per_load = max(VECTOR_BYTES // dy.itemsize // gcd(scale_x, VECTOR_BYTES), 1)
+            width = vector_width(dy.itemsize, dx.alignment, images.columns, per_load)
+            piece = vector_width(dy.itemsize, dy.alignment, width * scale_x)
         else:
-            repeat = gcd(width, self.scale_x)
-            piece = vector_width(itemsize, in_alignment, width // repeat) if repeat == self.scale_x else 1
-        return {"FLAT": small.inner == 1, "WIDTH": width, "PIECE": piece, "REPEAT": repeat}
-
-    def _backward_accesses(self, small: Images, operands: Operands) -> dict[str, int]:
-        itemsize, (in_alignment, out_alignment) = operands.dtype.itemsize, operands.alignments
-        if small.inner > 1 or self.scale_x > _MAX_UNROLLED_SCALE:
-            width = vector_width(itemsize, min(in_alignment, out_alignment), small.inner)
-            return {"FLAT": False, "WIDTH": width, "PIECE": width}
-        # The results of one load, so that a warp's loads are adjacent.
-        per_load = max(VECTOR_BYTES // itemsize // gcd(self.scale_x, VECTOR_BYTES), 1)
-        width = vector_width(itemsize, out_alignment, small.columns, per_load)
-        return {"FLAT": True, "WIDTH": width, "PIECE": vector_width(itemsize, in_alignment, width * self.scale_x)}
+            width = piece = vector_width(dy.itemsize, min(dy.alignment, dx.alignment), images.inner)
+        # Narrow loads need more of them in flight, and wide ones do best in memory's own order.
+        rows = 1 if piece * dy.itemsize >= 8 else 4
+        self.launch(p, dx, dy, backward=True, rows=rows, FLAT=flat, WIDTH=width, PIECE=piece)
 
 
-class NearestUpsample(ImageLayer):
+@dataclass(frozen=True)
+class RepeatPixels(_Upsampling):
+    gradient = SumBlocks
+    linear = True
+
+    def infer(self, x: ArraySpec) -> ArraySpec:
+        if x.dtype.kind not in "biu":
+            x.require_float()
+        return ArraySpec(self.big_shape(x), x.dtype)
+
+    def reference(self, x: Array) -> Array:
+        axis = ROW_AXIS[self.layout]
+        return x.repeat(self.scale[1], axis + 1).repeat(self.scale[0], axis)
+
+    def plan(self, p: Planner, x: Buffer, y: Buffer) -> None:
+        images, scale_x = Images.of(x.shape, self.layout), self.scale[1]
+        width = vector_width(x.itemsize, y.alignment, images.length * scale_x)
+        if images.inner > 1:
+            repeat, piece = 1, vector_width(x.itemsize, x.alignment, width, images.inner)
+        else:
+            repeat = gcd(width, scale_x)
+            piece = vector_width(x.itemsize, x.alignment, width // repeat) if repeat == scale_x else 1
+        rows = 1 if width * x.itemsize >= 8 else 2  # Narrow stores need more of them in flight.
+        self.launch(p, x, y, backward=False, rows=rows, FLAT=images.inner == 1, WIDTH=width, PIECE=piece, REPEAT=repeat)
+
+
+class NearestUpsample(ImageLayer[RepeatPixels]):
     """Repeats each pixel: `y[i, j] = x[i // scale_y, j // scale_x]`, which is PyTorch's `nearest-exact`.
 
     `scale` is a positive integer or a `(y, x)` pair. Without `alpha` and `beta`, `fprop` only copies, so it also takes
@@ -79,19 +129,16 @@ class NearestUpsample(ImageLayer):
     """
 
     def __init__(self, scale: int | tuple[int, int] = 2, *, layout: str = "NCHW") -> None:
-        super().__init__(layout)
-        self.scale = self._check.pair("scale", scale, self._check.integer)
-        self._resampling = Repetition(*self.scale)
+        check = Checker(self)
+        self.layout = check.choice("layout", layout, ROW_AXIS)
+        self.scale = check.pair("scale", scale, check.integer)
+        super().__init__(RepeatPixels(self.scale, layout))
 
-    def _check_input_type(self, x: Form, blend: bool) -> None:
-        if blend or x.dtype.kind not in "biu":
-            self._require_float("x", x)
-
-    def _output_sides(self, name: str, rows: int, columns: int) -> tuple[int, int]:
-        return rows * self.scale[0], columns * self.scale[1]
-
-    def _default_input_shape(self, dy: Shape) -> Shape:
-        rows, columns = self._sides("dy", dy)
+    def _default_input_shape(self, dy: Any) -> Shape:
+        if len(shape := self._shape_of(dy, "dy")) != 4:
+            raise ValueError(f"{type(self).__name__}: dy has shape {shape}, but must be 4-D ({self.layout})")
+        _, rows, columns, _ = Images.of(shape, self.layout)
         if rows % self.scale[0] or columns % self.scale[1]:
-            raise ValueError(f"{self._name}: dy has sides {rows, columns}, but they must be multiples of {self.scale}")
-        return self._with_sides(dy, (rows // self.scale[0], columns // self.scale[1]))
+            rule = f"they must be multiples of {self.scale}"
+            raise ValueError(f"{type(self).__name__}: dy has sides {rows, columns}, but {rule}")
+        return with_sides(shape, self.layout, rows // self.scale[0], columns // self.scale[1])

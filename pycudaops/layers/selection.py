@@ -1,17 +1,16 @@
-"""The base of layers that pick elements of their input, and send the gradient back along the indices."""
+"""What the layers share that pick elements of their input, and send the gradient back along the indices."""
 
 from abc import ABC, abstractmethod
-from functools import partial
-from math import prod
+from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pycudaops.core.elements import INDEX_TYPES, Array, Shape
-from pycudaops.core.magic import divisor
-from pycudaops.core.plan import Launch, Plan, Slot, Source, ceil_div
-from pycudaops.layers.base import Layer, Operands, Result, Task
-from pycudaops.runtime.arrays import Form, View, view
+from pycudaops.core.elements import Array, Shape
+from pycudaops.extend import ArraySpec, Buffer, Checker, Op, Planner, ceil_div, divisor
+from pycudaops.extend.layer import Layer, OpType
+from pycudaops.runtime.arrays import to_host
 
 
 class Windows(NamedTuple):
@@ -40,46 +39,58 @@ class Windows(NamedTuple):
             held &= (y >= 0) & (y < self.size) & (x >= 0) & (x < self.size)
         return held
 
-    def pack(self) -> bytes:
+    def struct(self) -> dict[str, Any]:
         """Return the `Windows` of cuda/include/windows.cuh."""
-        return b"".join(map(divisor, (*self, *self.cells)))
+        sizes = self._asdict() | {"cell_rows": self.cells[0], "cell_columns": self.cells[1]}
+        return {name: divisor(size) for name, size in sizes.items()}
 
 
-def _find_stray(windows: Windows, indices: Array) -> Array:
-    strays = np.flatnonzero(~windows.hold(indices))
-    return np.array(strays[0] if strays.size else -1)
+def require_routable(dy: ArraySpec, indices: ArraySpec, shape: Shape, dx: ArraySpec) -> None:
+    """Check the inputs of a gradient, for which `dy` must have `shape`."""
+    dy.require_float()
+    indices.require_type(np.int32, np.int64)
+    dy.require_shape(shape, origin=dx)
+    indices.require_shape(dy.shape, origin=dy)
 
 
-def _plan_search(windows: Windows, operands: Operands) -> Plan:
-    indices, (blocks,) = operands.shapes
-    code = Source.of("check_indices.cu", {"GIVEN_INDEX": INDEX_TYPES[operands.dtype.name], "WIDE_INDEX": True})
-    return Plan((Launch(code, "find_stray", blocks, 256, (Slot(0), Slot(1), prod(indices), windows.pack())),))
+@dataclass(frozen=True)
+class FindStrays(Op):
+    """Each element of the result is the flat position of an index that is outside its window, or -1."""
+
+    windows: Windows
+
+    def infer(self, indices: ArraySpec) -> ArraySpec:
+        return ArraySpec((min(ceil_div(indices.size, 2048), 1024),), np.int64)
+
+    def reference(self, indices: Array) -> Array:
+        strays = np.flatnonzero(~self.windows.hold(indices))
+        return np.full(self.infer(ArraySpec(indices.shape, indices.dtype)).shape, strays[0] if strays.size else -1)
+
+    def plan(self, p: Planner, indices: Buffer, strays: Buffer) -> None:
+        p.launch(
+            p.source("argsort/check_indices.cu", GIVEN_INDEX=indices.dtype, WIDE_INDEX=True),
+            "find_stray",
+            grid=strays.size,
+            block=256,
+            indices=indices,
+            strays=strays,
+            count=indices.size,
+            windows=self.windows.struct(),
+        )
 
 
-class Selection(Layer, ABC):
-    def __init__(self) -> None:
-        super().__init__()
-        self._indices: Any = None  # of the last `fprop`
+_stray_finder = lru_cache(maxsize=256)(FindStrays)  # An operator keeps its compiled plans.
 
-    @abstractmethod
-    def _select(self, x: Form) -> Task:
-        """Describe `fprop`, whose results are the values and their indices."""
 
-    @abstractmethod
-    def _route(self, origin: tuple[str, Shape], dy: Form, indices: Form) -> Task:
-        """Describe `bprop`, which skips any index that breaks the rule."""
-
+class Selection(Layer[OpType], ABC):
     @abstractmethod
     def _index_rule(self, shape: Shape) -> tuple[Windows, str]:
         """Return where indices into an input of `shape` may point, and the same in words."""
 
     def fprop(self, x: Any, *, out: tuple[Any, Any] | None = None, inference: bool = False) -> tuple[Any, Any]:
         """Return the chosen values and their indices. With `inference`, nothing is kept for `bprop`."""
-        source = view(x, self._name, "x")
-        values, indices = self._call(Selection._forward, None, (source,), self._pair(out))
-        if not inference:
-            self._input_shape, self._indices = source.form.shape, indices
-        return out if isinstance(out, tuple) else (values, indices)
+        results: tuple[Any, Any] = self._fprop((x,), out, 1.0, 0.0, inference)
+        return results
 
     def bprop(
         self,
@@ -98,33 +109,13 @@ class Selection(Layer, ABC):
         range, which waits for the device; with `check=False` a stray one is skipped instead. The input's shape comes
         from `input_shape`, else `out`, else the last `fprop`; a full sort takes it from `dy` instead of the last.
         """
-        check, gradient = self._check.flag("check", check), view(dy, self._name, "dy")
-        if indices is None and self._indices is None:
-            raise ValueError(f"{self._name}: bprop needs indices: give them, or call fprop first")
-        places = view(self._indices if indices is None else indices, self._name, "indices")
-        origin = self._find_input_shape(input_shape, out, gradient.form.shape)
-        guard = partial(self._refuse_strays, indices, places, origin[1]) if check and indices is not None else None
-        return self._call(Selection._backward, origin, (gradient, places), (out,), alpha, beta, guard)[0]
+        check = check if type(check) is bool else Checker(self).flag("check", check)
+        places = self._recall("indices") if indices is None else indices
+        shape = self._find_input_shape(input_shape, out, dy)
+        guard = partial(self._refuse_strays, indices, shape) if check and indices is not None else None
+        return self._backward_for(shape).call((dy, places), out, alpha, beta, (), guard)[0]
 
-    def _forward(self, _: None, blend: bool, x: Form) -> Task:
-        self._require_float("x", x)
-        return self._select(x)
-
-    def _backward(self, origin: tuple[str, Shape], blend: bool, dy: Form, indices: Form) -> Task:
-        self._require_float("dy", dy)
-        self._require_type("indices", indices, np.int32, np.int64)
-        task = self._route(origin, dy, indices)
-        self._require_shape("indices", indices, dy.shape, ("dy", dy.shape))
-        return task
-
-    def _search(self, windows: Windows, blend: bool, indices: Form) -> Task:
-        """Each element of the result is the flat position of a stray index, or -1."""
-        results = (Result((min(ceil_div(prod(indices.shape), 2048), 1024),), np.dtype(np.int64)),)
-        return Task({"indices": indices}, results, partial(_find_stray, windows), partial(_plan_search, windows))
-
-    def _refuse_strays(self, indices: Any, places: View, shape: Shape) -> None:
+    def _refuse_strays(self, indices: Any, shape: Shape) -> None:
         windows, rule = self._index_rule(shape)
-        fetch = np.asarray if places.form.library is None else places.form.library.to_host
-        (found,) = self._call(Selection._search, windows, (places,), (None,))
-        if (position := fetch(found).max(initial=-1)) >= 0:
-            raise ValueError(f"{self._name}: indices holds {fetch(indices).flat[position]}, but each must be {rule}")
+        if (position := to_host(_stray_finder(windows)(indices)).max(initial=-1)) >= 0:
+            raise ValueError(f"indices holds {to_host(indices).flat[position]}, but each must be {rule}")

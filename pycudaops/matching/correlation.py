@@ -1,104 +1,154 @@
-"""The heart of the matcher, as a layer: correlation, both passes of the pyramid, and the reciprocal test."""
+"""The heart of the matcher: correlation, both passes of the pyramid, and the reciprocal test."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass
 from math import prod
-from typing import Any
 
 import numpy as np
 
-from pycudaops.core.elements import Array
-from pycudaops.layers.backtrack import Backtrack
-from pycudaops.layers.base import Layer, Result, Task
-from pycudaops.layers.channel_max_pool import ChannelMaxPool
-from pycudaops.layers.pyramid import definition
-from pycudaops.matching import correlation_plans
+from pycudaops.core.elements import Array, Shape
+from pycudaops.extend import ArraySpec, Buffer, Op, Planner, ceil_div, round_up
+from pycudaops.layers.aggregate.plan import Averaging
+from pycudaops.layers.backtrack import PassDown
+from pycudaops.layers.channel_max_pool import PoolChannels
+from pycudaops.layers.pyramid import reference
+from pycudaops.layers.pyramid.level import Level
+from pycudaops.matching import level_0, sweep
 from pycudaops.matching.levels import NORM, POWER, count_bests, levels_above
-from pycudaops.runtime.arrays import Form, view
-
-PRODUCT_ELEMENTS = 2**24  # of level 0, made at once
-_CACHED_ELEMENTS = 2**18  # and worked on at once
 
 
-def _rectify(scores: Array) -> Array:
-    """Work in place."""
-    np.maximum(scores, 0, out=scores)
-    np.log(scores, out=scores)  # This is several times as fast as `np.power`.
-    scores *= POWER
-    return np.exp(scores, out=scores)
+def _level_0_shape(patches: ArraySpec | Array, positions: ArraySpec | Array) -> Shape:
+    return *patches.shape[:2], *positions.shape[:2]
 
 
-def _rectify_volume(volume: Array) -> Array:
-    for rows in definition.slabs(volume.shape):
-        volume[rows] = _rectify(volume[rows].astype(np.float32, copy=False))
-    return volume
+@dataclass(frozen=True)
+class FirstLevel(Op):
+    """Takes descriptors to level 1 and its weights."""
+
+    results = ("volume", "weights")
+
+    def infer(self, patches: ArraySpec, positions: ArraySpec) -> tuple[ArraySpec, ArraySpec]:
+        shape = levels_above(_level_0_shape(patches, positions))[0].upper
+        return ArraySpec(shape, patches.dtype), ArraySpec(shape[:2], np.float32)
+
+    def reference(self, patches: Array, positions: Array) -> tuple[Array, Array]:
+        level = levels_above(_level_0_shape(patches, positions))[0]
+        values = np.empty((*patches.shape[:2], *level.valued), patches.dtype)
+        for i, j, maps in level_0.maps_of(patches, positions):
+            for start, stop, piece in level_0.pieces(j, maps):
+                values[i, start:stop] = level_0.rectify(reference.child_values(level, piece))
+        volume, weights = reference.average(level, NORM, values, None)
+        return level_0.rectify_volume(volume), weights
+
+    def plan(self, p: Planner, patches: Buffer, positions: Buffer, volume: Buffer, weights: Buffer) -> None:
+        """Work in strips of patch rows. A strip's first row lacks two children, and the next strip replaces it."""
+        level, *above = levels_above(_level_0_shape(patches, positions))
+        down, across = level.lower[:2]
+        # A strip takes the room that the levels above will need later, so it adds nothing to the peak.
+        room = sum(round_up(prod(later.upper) * volume.itemsize, 256) for later in above)
+        most_rows = max(room // (across * prod(level.valued) * volume.itemsize), 2)
+        values = p.scratch((most_rows, across, *level.valued), volume.dtype)
+        strips = max(ceil_div(down - 1, most_rows - 1), 1)
+        for number in reversed(range(strips)):
+            first, last = (n * (down - 1) // strips for n in (number, number + 1))
+            some, pooled = range(first * across, (last + 1) * across), values[: last + 1 - first]
+            sweep.launch(
+                p, "correlate_up", level, some, level.valued, patches=patches, positions=positions, pooled=pooled
+            )
+            rows = slice(first, None if number == strips - 1 else last + 1)
+            strip = level._replace(lower=pooled.shape, upper=volume[rows].shape, pool=False)
+            Averaging(p, strip, NORM, pooled, None, volume[rows], POWER).forward(weights[rows])
 
 
-def _level_0(patches: Array, positions: Array) -> Iterator[tuple[int, int, Array]]:
-    """Give the row and first column of a few patches at a time, and their maps, which are not yet rectified."""
-    rows, columns, depth = positions.shape
-    flat = positions.reshape(-1, depth).astype(np.float32, copy=False).T
-    step = max(PRODUCT_ELEMENTS // (rows * columns), 1)
-    for i, row in enumerate(patches.astype(np.float32, copy=False)):
-        for j in range(0, len(row), step):
-            yield i, j, (row[j : j + step] @ flat).reshape(1, -1, rows, columns)
+@dataclass(frozen=True)
+class RoundTrip(Op):
+    """Builds `levels` above a volume, of which the first is level `number`, and passes their scores back down to it."""
+
+    levels: tuple[Level, ...]
+    number: int
+
+    results = ("lower",)
+
+    def infer(self, lower: ArraySpec, weights: ArraySpec) -> ArraySpec:
+        return lower
+
+    def reference(self, lower: Array, weights: Array) -> Array:
+        if not self.levels:
+            return lower
+        upper, upper_weights = reference.aggregate(self.levels[0], NORM, lower, weights)
+        self._rest.reference(level_0.rectify_volume(upper), upper_weights)
+        return PassDown(self.number, margin=1).reference(upper, lower)
+
+    def plan(self, p: Planner, lower: Buffer, weights: Buffer) -> None:
+        if not self.levels:
+            return
+        level = self.levels[0]
+        upper, upper_weights = p.scratch(level.upper, lower.dtype), p.scratch(level.upper[:2], np.float32)
+        Averaging(p, level, NORM, lower, weights, upper, POWER).forward(upper_weights)
+        p.call(self._rest, upper, upper_weights)
+        p.call(PassDown(self.number, margin=1), upper, lower)
+
+    @property
+    def _rest(self) -> "RoundTrip":
+        return RoundTrip(self.levels[1:], self.number + 1)
 
 
-def _pieces(first: int, maps: Array) -> Iterator[tuple[int, int, Array]]:
-    """Cut maps that start at column `first` into pieces that fit in the cache, and give the columns of each."""
-    step = max(_CACHED_ELEMENTS // maps[0, 0].size, 1)
-    for start in range(0, maps.shape[1], step):
-        piece = maps[:, start : start + step]
-        yield first + start, first + start + piece.shape[1], piece
-
-
-def _level_1(patches: Array, positions: Array) -> Array:
-    """Return level 1, after the passes up from level 0 and back down."""
-    levels = levels_above((*patches.shape[:2], *positions.shape[:2]))
-    values = np.empty((*patches.shape[:2], *levels[0].valued), patches.dtype)
-    for i, j, maps in _level_0(patches, positions):
-        for start, stop, piece in _pieces(j, maps):
-            values[i, start:stop] = _rectify(definition.child_values(levels[0], piece))
-    upper, weights = definition.average(levels[0], NORM, values, None)
-    del values
-    volumes = [_rectify_volume(upper)]
-    for level in levels[1:]:
-        upper, weights = definition.aggregate(level, NORM, volumes[-1], weights)
-        volumes.append(_rectify_volume(upper))
-    for level in levels[:0:-1]:
-        definition.backtrack(level, 1, volumes.pop(), volumes[-1])
-    return volumes[0]
-
-
-def _correlate(patches: Array, positions: Array) -> tuple[Array, Array, Array]:
-    (rows, columns, _), size, across = positions.shape, prod(positions.shape[:2]), patches.shape[1]
-    count, blocks = count_bests((*patches.shape[:2], rows, columns))
-    scores, pairs = np.full(count + blocks, -np.inf, np.float32), np.zeros(count + blocks, np.int64)
-    upper, backtrack, pool = _level_1(patches, positions), Backtrack(1), ChannelMaxPool(4)
-    for i, j, maps in _level_0(patches, positions):
-        first, some = i * across + j, maps.shape[1]
-        for start, stop, piece in _pieces(j, maps):
-            backtrack.fprop(upper[i : i + 2, start : stop + 1].astype(np.float32, copy=False), _rectify(piece))
-        best = np.arange(some) * size + maps.reshape(some, size).argmax(axis=1)
-        scores[first : first + some], pairs[first : first + some] = maps.flat[best], first * size + best
-        maxima, indices = (result.ravel() for result in pool.fprop(maps, inference=True))
-        better = maxima > scores[count:]
-        scores[count:][better], pairs[count:][better] = maxima[better], first * size + indices[better]
-    return scores, pairs, np.isin(pairs[:count], pairs[count:])
-
-
-class Correlate(Layer):
+@dataclass(frozen=True)
+class Correlate(Op):
     """Takes the descriptors of (H1, W1) patches and (H2, W2) positions to three flat arrays.
 
     They are the best score of each patch and then of each 4 x 4 block of positions; the flat index in level 0 of each
     of those; and for each patch, whether its best is also its block's. On a device, descriptors must be packed.
     """
 
-    def fprop(self, patches: Any, positions: Any, *, out: tuple[Any, ...] = (None,) * 3) -> tuple[Any, ...]:
-        views = view(patches, self._name, "patches"), view(positions, self._name, "positions")
-        return self._call(Correlate._forward, None, views, out)
+    results = ("scores", "pairs", "mutual")
 
-    def _forward(self, _: None, blend: bool, patches: Form, positions: Form) -> Task:
-        count, blocks = count_bests((*patches.shape[:2], *positions.shape[:2]))
-        bests = (count + blocks,)
-        results = Result(bests, patches.dtype), Result(bests, np.dtype(np.int64)), Result((count,), np.dtype(bool))
-        return Task({"patches": patches, "positions": positions}, results, _correlate, correlation_plans.plan)
+    def infer(self, patches: ArraySpec, positions: ArraySpec) -> tuple[ArraySpec, ...]:
+        count, blocks = count_bests(_level_0_shape(patches, positions))
+        return (
+            ArraySpec((count + blocks,), patches.dtype),
+            ArraySpec((count + blocks,), np.int64),
+            ArraySpec((count,), bool),
+        )
+
+    def reference(self, patches: Array, positions: Array) -> tuple[Array, Array, Array]:
+        shape, size, across = _level_0_shape(patches, positions), prod(positions.shape[:2]), patches.shape[1]
+        upper = RoundTrip(levels_above(shape)[1:], number=2).reference(*FirstLevel().reference(patches, positions))
+        count, blocks = count_bests(shape)
+        scores, pairs = np.full(count + blocks, -np.inf, np.float32), np.zeros(count + blocks, np.int64)
+        for i, j, maps in level_0.maps_of(patches, positions):
+            first, some = i * across + j, maps.shape[1]
+            for start, stop, piece in level_0.pieces(j, maps):
+                parents = upper[i : i + 2, start : stop + 1].astype(np.float32, copy=False)
+                PassDown(1, margin=1).reference(parents, level_0.rectify(piece))
+            best = np.arange(some) * size + maps.reshape(some, size).argmax(axis=1)
+            scores[first : first + some], pairs[first : first + some] = maps.flat[best], first * size + best
+            maxima, indices = (result.ravel() for result in PoolChannels(4, stride=4).reference(maps))
+            better = maxima > scores[count:]
+            scores[count:][better], pairs[count:][better] = maxima[better], first * size + indices[better]
+        return scores, pairs, np.isin(pairs[:count], pairs[count:])
+
+    def plan(
+        self, p: Planner, patches: Buffer, positions: Buffer, scores: Buffer, pairs: Buffer, mutual: Buffer
+    ) -> None:
+        level, *above = levels_above(_level_0_shape(patches, positions))
+        volume, weights = p.scratch(level.upper, patches.dtype), p.scratch(level.upper[:2], np.float32)
+        bests, blocks = p.scratch(scores.size, np.uint64), ceil_div(scores.size, 256)
+        code = sweep.source_of(p, "correlate_down", depth=patches.shape[2])
+
+        p.launch(code, "clear_bests", grid=blocks, block=256, bests=bests, count=bests.size)
+        p.call(FirstLevel(), patches, positions, volume, weights)
+        p.call(RoundTrip(tuple(above), number=2), volume, weights)
+        arrays = {"patches": patches, "positions": positions, "upper": volume, "bests": bests}
+        sweep.launch(p, "correlate_down", level, range(mutual.size), level.upper[2:], **arrays)
+        p.launch(
+            code,
+            "read_bests",
+            grid=blocks,
+            block=256,
+            bests=bests,
+            scores=scores,
+            pairs=pairs,
+            mutual=mutual,
+            count=bests.size,
+            level=level.struct(),
+        )

@@ -1,28 +1,37 @@
-"""Where the matcher's stages run: they are the same layers on the CPU and on a GPU, in different types and memory."""
+"""Where the matcher runs: the same operators on the host and on a device, in different types and memory."""
 
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pycudaops.core.elements import Array, Shape
-from pycudaops.matching import correlation_plans
-from pycudaops.matching.correlation import PRODUCT_ELEMENTS, Correlate
-from pycudaops.matching.descriptors import CutPatches, DescribePixels, PackDescriptors, packed_depth
-from pycudaops.matching.levels import levels_above
-from pycudaops.runtime import gpuarrays
-from pycudaops.runtime.arrays import view
-from pycudaops.runtime.launcher import Launcher
+from pycudaops.extend import ArraySpec, Op
+from pycudaops.extend.planner import bytes_needed
+from pycudaops.matching import sweep
+from pycudaops.matching.correlation import Correlate
+from pycudaops.matching.descriptors import DEPTH, PackDescriptors
+from pycudaops.matching.level_0 import PRODUCT_ELEMENTS
+from pycudaops.matching.levels import level_0_shape, levels_above
+from pycudaops.matching.pipeline import MatchImages
+from pycudaops.runtime.arrays.base import View
+from pycudaops.runtime.device import Device
 
 
 class Bests(NamedTuple):
     records: Array  # `x1 y1 x2 y2 score` for each patch, and then for each block
     mutual: Array  # for each patch
+
+    @classmethod
+    def of(cls, level_0: Shape, scores: Array, pairs: Array, mutual: Array) -> "Bests":
+        """Read the results of `Correlate`."""
+        i, j, y, x = np.unravel_index(pairs, level_0)
+        return cls(np.stack([4 * j + 2, 4 * i + 2, x, y, scores], axis=1, dtype=np.float32), mutual)
 
     @property
     def matches(self) -> Array:
@@ -30,78 +39,59 @@ class Bests(NamedTuple):
 
 
 class Engine(ABC):
-    """Use it inside `with engine.active()`."""
+    """Any number of threads may use it at once."""
 
     memory: str  # what errors call it
 
     def __init__(self, downscale: int, half: bool) -> None:
-        self._describe, self._correlate = DescribePixels(downscale), Correlate()
-        self._cuts = CutPatches(dense=False, half=half), CutPatches(dense=True, half=half)
+        self._match, self._correlate = MatchImages(downscale, half), Correlate()
+
+    def match_images(self, a: Array, b: Array) -> Bests:
+        """The images are as `images.prepare` returns them."""
+        return Bests.of(level_0_shape(a.shape, b.shape, self._match.downscale), *self._match_images(a, b))
+
+    def match_descriptors(self, d1: View, d2: View) -> Bests:
+        return Bests.of((*d1.traits.shape[:2], *d2.traits.shape[:2]), *self._match_descriptors(d1, d2))
 
     @abstractmethod
-    def active(self) -> AbstractContextManager[None]: ...
+    def _match_images(self, a: Array, b: Array) -> Sequence[Array]: ...
 
     @abstractmethod
-    def put(self, array: Array, out: Any = None) -> Any: ...
+    def _match_descriptors(self, d1: View, d2: View) -> Sequence[Array]: ...
 
     @abstractmethod
-    def _make(self, role: Hashable, stage: Callable[..., Any], *arrays: Any) -> Any:
-        """Return `stage(*arrays)`. It may be overwritten by the next result that has the same `role`."""
+    def bytes_for_images(self, a: Shape, b: Shape, downscale: int) -> int:
+        """Return the peak for images of these rows and columns."""
 
     @abstractmethod
-    def get(self, array: Any) -> Array: ...
-
-    @abstractmethod
-    def pack(self, descriptors: Any) -> Any:
-        """Return a caller's descriptors, which are on this side, as `correlate` takes them."""
-
-    @abstractmethod
-    def bytes_needed(self, level_0: Shape, depth: int, pixels: int) -> int:
-        """Return the peak for one run, whose larger image has `pixels`."""
+    def bytes_for_descriptors(self, d1: ArraySpec, d2: ArraySpec) -> int: ...
 
     @abstractmethod
     def bytes_free(self) -> int: ...
 
-    def describe(self, name: str, image: Array) -> Any:
-        """The result lasts until the next image of that name."""
-        return self._make((name, "pixels"), self._describe.fprop, self._make((name, "image"), self.put, image))
 
-    def cut(self, a: Any, b: Any) -> tuple[Any, Any]:
-        """Return the descriptors of the patches of `a` and the positions of `b`, from their pixel descriptors."""
-        return self._make("patches", self._cuts[0].fprop, a), self._make("positions", self._cuts[1].fprop, b)
-
-    def correlate(self, patches: Any, positions: Any) -> Bests:
-        scores, pairs, mutual = map(self.get, self._make("bests", self._correlate.fprop, patches, positions))
-        i, j, y, x = np.unravel_index(pairs, (*patches.shape[:2], *positions.shape[:2]))
-        return Bests(np.stack([4 * j + 2, 4 * i + 2, x, y, scores], axis=1, dtype=np.float32), mutual)
-
-
-class Cpu(Engine):
+class HostEngine(Engine):
     memory = "memory"
 
     def __init__(self, downscale: int) -> None:
         super().__init__(downscale, half=False)
 
-    def active(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    def _match_images(self, a: Array, b: Array) -> Any:
+        return self._match(a, b)
 
-    def put(self, array: Array, out: Any = None) -> Array:
-        return array
+    def _match_descriptors(self, d1: View, d2: View) -> Any:
+        return self._correlate(d1.data.astype(np.float32, copy=False), d2.data.astype(np.float32, copy=False))
 
-    def _make(self, role: Hashable, stage: Callable[..., Any], *arrays: Any) -> Any:
-        return stage(*arrays)
-
-    def get(self, array: Array) -> Array:
-        return array
-
-    def pack(self, descriptors: Array) -> Array:
-        return descriptors.astype(np.float32, copy=False)
-
-    def bytes_needed(self, level_0: Shape, depth: int, pixels: int) -> int:
+    def _pyramid_bytes(self, level_0: Shape, depth: int) -> int:
         # The peak is while level 1 is made: it, level 0's values, a byte for each of those, and a row's temporaries.
         upper = levels_above(level_0)[0].upper
-        pyramid = 9 * prod(upper) + 64 * prod(upper[1:]) + 8 * PRODUCT_ELEMENTS
-        return max(pyramid + 8 * depth * prod(level_0[2:]), 48 * pixels)
+        return 9 * prod(upper) + 64 * prod(upper[1:]) + 8 * PRODUCT_ELEMENTS + 8 * depth * prod(level_0[2:])
+
+    def bytes_for_images(self, a: Shape, b: Shape, downscale: int) -> int:
+        return max(self._pyramid_bytes(level_0_shape(a, b, downscale), DEPTH), 48 * prod(a), 48 * prod(b))
+
+    def bytes_for_descriptors(self, d1: ArraySpec, d2: ArraySpec) -> int:
+        return self._pyramid_bytes((*d1.shape[:2], *d2.shape[:2]), depth=d1.shape[2])
 
     def bytes_free(self) -> int:
         import psutil
@@ -109,49 +99,56 @@ class Cpu(Engine):
         return int(psutil.virtual_memory().available)
 
 
-class Gpu(Engine):
-    """Allocating takes milliseconds, so each stage's memory is kept for the next call, and let go with the engine."""
+_planned_bytes = lru_cache(maxsize=1024)(bytes_needed)
+
+
+class DeviceEngine(Engine):
+    """Allocating takes milliseconds, so the arrays of a run are kept for the next, and let go with the engine."""
 
     memory = "GPU memory"
 
-    def __init__(self, downscale: int, launcher: Launcher) -> None:
+    def __init__(self, downscale: int, device: Device) -> None:
         super().__init__(downscale, half=True)
-        self._launcher, self._pack = launcher, PackDescriptors()
+        self._device, self._pack = device, PackDescriptors()
         self._lock = threading.Lock()
-        self._kept: dict[Hashable, tuple[object, Any]] = {}
-        weakref.finalize(self, launcher.release_scratch)
+        self._kept: dict[str, tuple[ArraySpec, Any]] = {}
+        weakref.finalize(self, device.release_scratch)
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        with self._lock, self._launcher.context.current():
-            yield
-
-    def put(self, array: Array, out: Any = None) -> Any:
-        return gpuarrays.upload(array, out=out)
-
-    def _make(self, role: Hashable, stage: Callable[..., Any], *arrays: Any) -> Any:
-        forms = [(array.shape, array.dtype) for array in arrays]
-        if role in self._kept and self._kept[role][0] == forms:
-            return stage(*arrays, out=self._kept[role][1])
-        self._kept.pop(role, None)
-        self._kept[role] = forms, stage(*arrays)
+    def _array(self, role: str, spec: ArraySpec) -> Any:
+        """Return an array that lasts until the next one for that `role`."""
+        if role not in self._kept or self._kept[role][0] != spec:
+            self._kept.pop(role, None)
+            self._kept[role] = spec, self._device.allocate(spec.shape, spec.dtype)
         return self._kept[role][1]
 
-    def get(self, array: Any) -> Array:
-        return gpuarrays.download(array)
+    def _run(self, op: Op) -> list[Array]:
+        """Run `op` on the arrays that are kept as "a" and "b", and fetch its results."""
+        specs, arrays = zip(self._kept["a"], self._kept["b"], strict=True)
+        outs = tuple(map(self._array, op.results, op.infer(*specs)))
+        return list(map(self._device.download, op(*arrays, out=outs)))
 
-    def pack(self, descriptors: Any) -> Any:
-        shape = view(descriptors, "Matcher", "descriptors").form.shape
-        if (depth := shape[2]) > (deepest := correlation_plans.deepest(self._launcher.limits)):
+    def _match_images(self, a: Array, b: Array) -> list[Array]:
+        with self._lock:
+            for role, image in (("a", a), ("b", b)):
+                self._device.upload(image, out=self._array(role, ArraySpec(image.shape, image.dtype)))
+            return self._run(self._match)
+
+    def _match_descriptors(self, d1: View, d2: View) -> list[Array]:
+        with self._lock:
+            for role, given in (("a", d1), ("b", d2)):
+                # The packed copy is ours, whichever library's the descriptors are, and is ordered after their stream.
+                packed = self._array(role, self._pack.infer(ArraySpec(given.traits.shape, given.traits.dtype)))
+                self._pack(self._device.upload(given.data) if given.traits.library.on_host else given, out=packed)
+            return self._run(self._correlate)
+
+    def bytes_for_images(self, a: Shape, b: Shape, downscale: int) -> int:
+        largest = tuple(ArraySpec((*sides, 3), np.float32) for sides in (a, b))
+        return _planned_bytes(MatchImages(downscale, half=True), largest, self._device.limits)
+
+    def bytes_for_descriptors(self, d1: ArraySpec, d2: ArraySpec) -> int:
+        if (depth := d1.shape[2]) > (deepest := sweep.deepest(self._device.limits)):
             raise ValueError(f"Matcher: the descriptors have length {depth}, but must be at most {deepest} on this GPU")
-        # The result is ours, whichever library's the descriptors are, and is ordered after their stream.
-        packed = gpuarrays.allocate((*shape[:2], packed_depth(depth)), np.dtype(np.float16))
-        return self._pack.fprop(descriptors, out=packed)
-
-    def bytes_needed(self, level_0: Shape, depth: int, pixels: int) -> int:
-        descriptors = (2 * packed_depth(depth) + 32) * (prod(level_0[:2]) + prod(level_0[2:])) + 512 * prod(level_0[:2])
-        return max(correlation_plans.pyramid_bytes(level_0), 32 * pixels) + descriptors + 12 * pixels
+        return _planned_bytes(self._correlate, (self._pack.infer(d1), self._pack.infer(d2)), self._device.limits)
 
     def bytes_free(self) -> int:
-        kept = (result for _, result in self._kept.values() if not isinstance(result, tuple))
-        return self._launcher.free_bytes() + sum(int(array.nbytes) for array in kept)
+        return self._device.free_bytes() + sum(spec.nbytes for spec, _ in list(self._kept.values()))

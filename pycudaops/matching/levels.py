@@ -6,12 +6,16 @@ from itertools import count
 import numpy as np
 
 from pycudaops.core.elements import Array, Shape
-from pycudaops.core.plan import PLAN_CACHE_SIZE
 from pycudaops.layers.pyramid.level import Level
 
 NORM, POWER = 0.9, 1.4
 TOP_SIDE = 5
 """Maps are pooled again while both their sides are longer."""
+
+
+def level_0_shape(a: Shape, b: Shape, downscale: int) -> Shape:
+    """Return the grid of patches in an image of shape `a`, and then that of positions in one of shape `b`."""
+    return *(side // downscale // 4 for side in a[:2]), *(side // downscale + 1 for side in b[:2])
 
 
 def _with_weight(level: Level, axis: int, below: Array) -> Array:
@@ -20,7 +24,7 @@ def _with_weight(level: Level, axis: int, below: Array) -> Array:
     return np.flatnonzero(np.isin(patches + level.a, below) | np.isin(patches - level.b, below))
 
 
-@lru_cache(maxsize=PLAN_CACHE_SIZE)
+@lru_cache(maxsize=1024)
 def levels_above(level_0: Shape) -> tuple[Level, ...]:
     """Return levels 1 and up. They end before the first whose patches would all be too large to have a child."""
     levels: list[Level] = []

@@ -2,23 +2,23 @@
 
 import sys
 import threading
-from collections.abc import Hashable
-from math import inf, prod
+from math import inf
 from typing import Any
 
 import numpy as np
 
 from pycudaops.core.elements import Array, Shape, is_float
-from pycudaops.core.errors import OutOfMemoryError, UnavailableError
-from pycudaops.layers.arguments import Checker
+from pycudaops.core.errors import OutOfMemoryError, UnavailableError, arguments_of
+from pycudaops.core.hyperparameters import Hyperparameters
+from pycudaops.extend import ArraySpec, Checker
 from pycudaops.matching import images, search
-from pycudaops.matching.descriptors import DEPTH
-from pycudaops.matching.engines import Cpu, Engine, Gpu
+from pycudaops.matching.engines import DeviceEngine, Engine, HostEngine
 from pycudaops.matching.levels import TOP_SIDE
 from pycudaops.runtime import toolkit
-from pycudaops.runtime.arrays import common_runner, view
-from pycudaops.runtime.context import Context
-from pycudaops.runtime.launcher import Launcher
+from pycudaops.runtime.arrays import view
+from pycudaops.runtime.arrays.base import common_device
+from pycudaops.runtime.device import Device
+from pycudaops.runtime.gpu import Gpu
 
 _check = Checker("Matcher")
 
@@ -27,7 +27,7 @@ def _shortage(engine: Engine, needed: int, free: int) -> str:
     return f"Matcher: this needs {needed / 1e9:,.1f} GB of {engine.memory}, but {free / 1e9:,.1f} GB is free"
 
 
-class Matcher:
+class Matcher(Hyperparameters):
     """Matches two photographs across large motion with DeepMatching, which has no trained weights.
 
     Images are averaged over blocks of `downscale` pixels a side. With `max_scale`, either image is also tried shrunk by
@@ -38,32 +38,16 @@ class Matcher:
     def __init__(
         self, *, downscale: int = 2, max_scale: float = 1, max_rotation: float = 0, device: str = "auto"
     ) -> None:
-        self._settings: dict[str, Any] = {
-            "downscale": _check.integer("downscale", downscale),
-            "max_scale": _check.real("max_scale", max_scale),
-            "max_rotation": _check.magnitude("max_rotation", max_rotation),
-            "device": _check.choice("device", device, ("auto", "gpu", "cpu")),
-        }
+        self.downscale = _check.integer("downscale", downscale)
+        self.max_scale = _check.real("max_scale", max_scale)
+        self.max_rotation = _check.magnitude("max_rotation", max_rotation)
+        self.device = _check.choice("device", device, ("auto", "gpu", "cpu"))
         if not 1 <= max_scale < inf:
             raise ValueError(_check.complaint("max_scale", max_scale, "finite and at least 1"))
-        reach = self._settings["max_rotation"]
-        self._turns = search.turns_between(-reach, reach)
-        self._engines: dict[Hashable, Engine] = {}
+        self._turns = search.turns_between(-self.max_rotation, self.max_rotation)
+        self._engines: dict[Device | None, Engine] = {}
         self._lock = threading.Lock()
         self._notice = ""
-
-    @property
-    def downscale(self) -> int:
-        return int(self._settings["downscale"])
-
-    def __getstate__(self) -> dict[str, Any]:
-        return dict(self._settings)
-
-    def __setstate__(self, settings: dict[str, Any]) -> None:
-        Matcher.__init__(self, **settings)
-
-    def __repr__(self) -> str:
-        return f"Matcher({', '.join(f'{name}={value!r}' for name, value in self._settings.items())})"
 
     def match(self, a: Array, b: Array) -> Array:
         """Return float32 rows `x1 y1 x2 y2 score`, in pixels from the centre of each image's top left one.
@@ -77,30 +61,29 @@ class Matcher:
 
         Return float32 rows `4j+2, 4i+2, x, y, score` for patch (i, j) at position (y, x). Only `device` has any effect.
         """
-        views = {name: view(given, "Matcher", name) for name, given in (("d1", d1), ("d2", d2))}
-        forms = {name: found.form for name, found in views.items()}
-        for (name, form), least in zip(forms.items(), (1, TOP_SIDE + 1), strict=True):
-            if not is_float(form.dtype):
-                raise TypeError(f"Matcher: {name} has type {form.dtype}, but must be a floating type")
-            if len(form.shape) != 3 or min(form.shape[:2]) < least or not form.shape[2]:
-                raise ValueError(
-                    f"Matcher: {name} has shape {form.shape}, but must be (H, W, D), at least {least} a side"
-                )
-        first, second = forms.values()
-        if first.shape[2] != second.shape[2]:
-            raise ValueError(f"Matcher: d2 has length {second.shape[2]}, but must have that of d1, {first.shape[2]}")
-        on_host = first.library is None
-        if on_host != (second.library is None) or (self._settings["device"] == "cpu" and not on_host):
-            raise TypeError("Matcher: d1 and d2 must both be on the host, or both on a GPU if device is not 'cpu'")
+        with arguments_of("Matcher"):
+            views = view(d1, "d1"), view(d2, "d2")
+            first, second = views[0].traits, views[1].traits
+            for name, given, least in (("d1", first, 1), ("d2", second, TOP_SIDE + 1)):
+                if not is_float(given.dtype):
+                    raise TypeError(f"{name} has type {given.dtype}, but must be a floating type")
+                if len(given.shape) != 3 or min(given.shape[:2]) < least or not given.shape[2]:
+                    raise ValueError(f"{name} has shape {given.shape}, but must be (H, W, D), at least {least} a side")
+            if first.shape[2] != second.shape[2]:
+                raise ValueError(f"d2 has length {second.shape[2]}, but must have that of d1, {first.shape[2]}")
+            on_host = first.library.on_host
+            if on_host != second.library.on_host or (self.device == "cpu" and not on_host):
+                raise TypeError("d1 and d2 must both be on the host, or both on a GPU if device is not 'cpu'")
+            device = common_device((first, second))
 
-        engine = self._engine(None if on_host else common_runner(forms.values(), "Matcher"))
-        with engine.active():
-            needed = engine.bytes_needed((*first.shape[:2], *second.shape[:2]), first.shape[2], 0)
-            if needed > (free := engine.bytes_free()):
-                raise OutOfMemoryError(f"{_shortage(engine, needed, free)}. Give fewer patches or positions")
-            self._announce()
-            packed = (engine.pack(engine.put(found.host) if on_host else found) for found in views.values())
-            return engine.correlate(*packed).matches
+        engine = self._engine(device)
+        needed = engine.bytes_for_descriptors(
+            ArraySpec(first.shape, first.dtype), ArraySpec(second.shape, second.dtype)
+        )
+        if needed > (free := engine.bytes_free()):
+            raise OutOfMemoryError(f"{_shortage(engine, needed, free)}. Give fewer patches or positions")
+        self._announce()
+        return engine.match_descriptors(*views).matches
 
     def _match(self, a: Array, b: Array, names: tuple[str, str] = ("a", "b")) -> Array:
         """Return `match`'s rows with a sixth column, the code of their run. Errors call the images by `names`."""
@@ -112,13 +95,9 @@ class Matcher:
                 remedy = f"a larger image{f', or --downscale {side // search.MIN_SIDE}' * (side >= search.MIN_SIDE)}"
                 raise ValueError(f"Matcher: {name} is {size}, but must be at least {least} a side. Use {remedy}")
         shapes, engine = (pair[0].shape[:2], pair[1].shape[:2]), self._engine()
-        with engine.active():
-            runs = self._affordable_runs(engine, *shapes)
-            self._announce()
-            bests = []
-            for run in runs:
-                pixels = engine.describe("a", run.a.render(pair[0])), engine.describe("b", run.b.render(pair[1]))
-                bests.append(engine.correlate(*engine.cut(*pixels)))
+        runs = self._affordable_runs(engine, *shapes)
+        self._announce()
+        bests = [engine.match_images(run.a.render(pair[0]), run.b.render(pair[1])) for run in runs]
         if [run.code for run in runs] == [0]:
             records = np.pad(bests[0].matches, [(0, 0), (0, 1)])
         else:
@@ -128,11 +107,8 @@ class Matcher:
 
     def _affordable_runs(self, engine: Engine, a: Shape, b: Shape) -> list[search.Run]:
         def cost(downscale: int) -> tuple[list[search.Run], int]:
-            runs = list(search.list_runs(a, b, downscale, self._settings["max_scale"], self._turns))
-            return runs, max(
-                engine.bytes_needed(run.level_0(downscale), DEPTH, max(prod(seen.shape) for seen in run))
-                for run in runs
-            )
+            runs = list(search.list_runs(a, b, downscale, self.max_scale, self._turns))
+            return runs, max(engine.bytes_for_images(run.a.shape, run.b.shape, downscale) for run in runs)
 
         (runs, needed), free = cost(self.downscale), engine.bytes_free()
         if needed <= free:
@@ -142,30 +118,30 @@ class Matcher:
         remedy = f"--downscale {fits} fits" if fits else "No --downscale fits: shrink or crop the images"
         raise OutOfMemoryError(f"{_shortage(engine, needed, free)}. {remedy}")
 
-    def _engine(self, launcher: Launcher | None = None) -> Engine:
-        """Return the engine for the context of `launcher`, or else the one that `device` asks for."""
+    def _engine(self, device: Device | None = None) -> Engine:
+        """Return the engine for `device`, or else the one that the hyperparameter asks for."""
         with self._lock:
-            if launcher is None and None not in self._engines and self._settings["device"] != "cpu":
+            if device is None and None not in self._engines and self.device != "cpu":
                 try:
-                    launcher = self._find_gpu()
+                    device = self._find_gpu()
                 except UnavailableError as error:
-                    if self._settings["device"] == "gpu":
+                    if self.device == "gpu":
                         raise
                     self._notice = f"Matcher: using the CPU, since {str(error).splitlines()[0]}\n"
-            if launcher not in self._engines:
-                self._engines[launcher] = Gpu(self.downscale, launcher) if launcher else Cpu(self.downscale)
-            return self._engines[launcher]
+            if device not in self._engines:
+                self._engines[device] = DeviceEngine(self.downscale, device) if device else HostEngine(self.downscale)
+            return self._engines[device]
 
     def _announce(self) -> None:
         """Say once why the CPU is used. This waits until work starts, so that a refusal stays one line."""
         notice, self._notice = self._notice, ""
         print(notice, end="", file=sys.stderr)
 
-    def _find_gpu(self) -> Launcher:
-        launcher = Launcher.of(Context.default())
-        if launcher not in self._engines:
-            toolkit.require_compilers(launcher.context.architecture)
-        return launcher
+    def _find_gpu(self) -> Device:
+        gpu = Gpu.default()
+        if gpu not in self._engines:
+            toolkit.require_compilers(gpu.context.architecture)
+        return gpu
 
 
 class TurningMatcher(Matcher):

@@ -1,10 +1,13 @@
-"""The disk cache of compiled code. An entry that is damaged or out of date counts as absent."""
+"""The disk cache of compiled code. An entry that is damaged or out of date counts as absent.
+
+Entries are found by what a source's files hold, so another checkout or installation of the same code shares them.
+"""
 
 import hashlib
 import json
 import os
 import re
-import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -12,23 +15,18 @@ from typing import NamedTuple
 import platformdirs
 
 from pycudaops.core.drafts import draft_of
-from pycudaops.core.plan import Source
+from pycudaops.core.source import Source, stamp
 
-_LAYOUT = 1  # Part of every key, so that a release with another layout never opens these entries.
+_LAYOUT = 2  # Part of every key, so that a release with another layout never opens these entries.
 
 
 class Binary(NamedTuple):
-    """Compiled code, the declarations of its kernels, and the digest of every file that went into it."""
-
     image: bytes
-    declarations: str
-    inputs: dict[str, str]
+    signatures: str  # for `signature.load_signatures`
+    headers: dict[str, list[int]]  # the size and time of each file that went into it from CUDA or the system
 
     def is_current(self) -> bool:
-        try:
-            return all(_digest(Path(path).read_bytes()) == digest for path, digest in self.inputs.items())
-        except OSError:
-            return False
+        return all(list(stamp(path)[:2]) == then for path, then in self.headers.items())
 
 
 def _digest(data: bytes) -> str:
@@ -39,27 +37,29 @@ def folder() -> Path:
     return Path(os.environ.get("PYCUDAOPS_CACHE_DIR") or platformdirs.user_cache_path("pycudaops"))
 
 
-def entry_for(source: Source, compiler: Path, *settings: object) -> Path:
-    """Return where the code for `source` belongs. The compiler is known by its file, so that a hit never runs it."""
-    status = compiler.stat()
-    key = (_LAYOUT, str(source.path), source.defines, str(compiler), status.st_size, status.st_mtime_ns, settings)
-    return folder() / f"{_digest(repr(key).encode())}.bin"
+def other_headers(source: Source, preprocessed: str) -> dict[str, list[int]]:
+    """Stamp each file that the preprocessor entered, but for the source's own."""
+    paths = {Path(name).resolve() for name in set(re.findall(r'^# 1 "([^<].*)" 1', preprocessed, re.MULTILINE))}
+    return {str(path): list(stamp(path)[:2]) for path in sorted(paths - source.files().paths)}
 
 
-def digest_inputs(folder: Path, started: float) -> dict[str, str]:
-    """Digest every file that the preprocessor entered, going by the output that a compiler kept in `folder`.
+def cached(source: Source, compiler: Path, settings: object, build: Callable[[], Binary]) -> Binary:
+    """Return the code for `source`, from the cache or else from `build`.
 
-    A file edited since the compiler `started` gets a digest that nothing has.
+    The compiler is known by its file, so that a hit never runs it.
     """
-    markers = (re.findall(rb'^# 1 "([^<].*)" 1', kept.read_bytes(), re.MULTILINE) for kept in folder.glob("*.ii"))
-    paths = {Path(os.fsdecode(name)) for names in markers for name in names}
-    return {
-        str(path): "" if started < path.stat().st_mtime <= time.time() else _digest(path.read_bytes())
-        for path in sorted(paths)
-    }
+    files = source.files()
+    key = (_LAYOUT, files.digest, source.macros, source.options, str(compiler), stamp(compiler)[:2], settings)
+    entry = folder() / f"{_digest(repr(key).encode())}.bin"
+    if binary := _read(entry):
+        return binary
+    binary = build()
+    if source.files() == files:  # If a file was edited meanwhile, it is not known which text was compiled.
+        _write(entry, binary)
+    return binary
 
 
-def read(entry: Path) -> Binary | None:
+def _read(entry: Path) -> Binary | None:
     try:
         checksum, _, content = entry.read_bytes().partition(b"\n")
     except OSError:
@@ -71,9 +71,9 @@ def read(entry: Path) -> Binary | None:
     return binary if binary.is_current() else None
 
 
-def write(entry: Path, binary: Binary) -> None:
+def _write(entry: Path, binary: Binary) -> None:
     """Store `binary`, if the cache can be written. Readers see the old entry or the new one, never a part."""
-    content = json.dumps([binary.declarations, binary.inputs]).encode() + b"\n" + binary.image
+    content = json.dumps([binary.signatures, binary.headers]).encode() + b"\n" + binary.image
     with suppress(OSError):
         entry.parent.mkdir(parents=True, exist_ok=True)
         with draft_of(entry) as draft:

@@ -1,20 +1,25 @@
-"""The few driver calls that PyCUDA does not wrap, or that must work without it."""
+"""The driver calls that PyCUDA does not wrap, or that must work without it."""
 
 import ctypes
-from ctypes import byref, c_int, c_uint64, c_void_p
+from collections.abc import Sequence
+from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
 from functools import cache
 
 from pycudaops.core.errors import DeviceError, UnavailableError
 
 _POINTER_CONTEXT, _POINTER_DEVICE = 1, 9  # CU_POINTER_ATTRIBUTE_CONTEXT and _DEVICE_ORDINAL
+_MAX_THREADS, _STATIC_SHARED, _MAX_DYNAMIC_SHARED = 0, 1, 8  # of CUfunction_attribute
 _EVENT_WITHOUT_TIMING = 2
+
+LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
+"""The handles that name the two default streams. We write 0 for the first, as PyCUDA does."""
 
 
 @cache
-def _library() -> ctypes.PyDLL:
+def library(blocking: bool = False) -> ctypes.CDLL:
+    """Only a `blocking` call lets go of the GIL. The others take less time than that would."""
     try:
-        # PyDLL keeps the GIL: these calls take less time than releasing it.
-        return ctypes.PyDLL("libcuda.so.1")
+        return (ctypes.CDLL if blocking else ctypes.PyDLL)("libcuda.so.1")
     except OSError:
         raise UnavailableError(
             "no NVIDIA driver was found (libcuda.so.1). Install one from https://www.nvidia.com/drivers, "
@@ -22,9 +27,15 @@ def _library() -> ctypes.PyDLL:
         ) from None
 
 
-def _call(name: str, *arguments: object) -> None:
-    if status := getattr(_library(), name)(*arguments):
-        raise DeviceError(f"{name} failed with CUDA error {status}")
+def failure(what: str, status: int) -> DeviceError:
+    text = c_char_p()
+    library().cuGetErrorString(status, byref(text))
+    return DeviceError(f"{what} failed with CUDA error {status}: {(text.value or b'unknown').decode()}")
+
+
+def _call(name: str, *arguments: object, blocking: bool = False) -> None:
+    if status := getattr(library(blocking), name)(*arguments):
+        raise failure(name, status)
 
 
 def driver_version() -> tuple[int, int]:
@@ -37,14 +48,14 @@ def driver_version() -> tuple[int, int]:
 def pointer_context(address: int) -> int | None:
     """Return the handle of the context that owns `address`, or None if no live one does."""
     handle = c_void_p()
-    _library().cuPointerGetAttribute(byref(handle), _POINTER_CONTEXT, c_uint64(address))
+    library().cuPointerGetAttribute(byref(handle), _POINTER_CONTEXT, c_uint64(address))
     return handle.value
 
 
 def pointer_device(address: int) -> int | None:
     """Return the ordinal of the device that holds `address`, or None if none does."""
     ordinal = c_int()
-    failed = _library().cuPointerGetAttribute(byref(ordinal), _POINTER_DEVICE, c_uint64(address))
+    failed = library().cuPointerGetAttribute(byref(ordinal), _POINTER_DEVICE, c_uint64(address))
     return None if failed else ordinal.value
 
 
@@ -60,7 +71,7 @@ def context_id(handle: int | None = None) -> int | None:
     Without a handle it is that of the current context, or None if there is none.
     """
     unique = c_uint64()
-    return None if _library().cuCtxGetId(handle and c_void_p(handle), byref(unique)) else unique.value
+    return None if library().cuCtxGetId(handle and c_void_p(handle), byref(unique)) else unique.value
 
 
 def current_context() -> int | None:
@@ -81,17 +92,47 @@ def pop_context() -> None:
     _call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
 
-def create_event() -> c_void_p:
+def order(first: Sequence[int], then: Sequence[int]) -> None:
+    """Make later work on the streams `then` wait for all that is now queued on the streams `first`."""
+    # The event is a new one, since one that is shared would tie a stream under graph capture to others that are not.
     event = c_void_p()
     _call("cuEventCreate", byref(event), _EVENT_WITHOUT_TIMING)
-    return event
+    try:
+        for earlier in first:
+            _call("cuEventRecord", event, c_void_p(earlier))
+            for later in then:
+                _call("cuStreamWaitEvent", c_void_p(later), event, 0)
+    finally:
+        library().cuEventDestroy_v2(event)
 
 
-def order(first: int, then: int, event: c_void_p) -> None:
-    """Make later work on the stream `then` wait for all that is now queued on the stream `first`."""
-    library = _library()
-    if status := library.cuEventRecord(event, c_void_p(first)) or library.cuStreamWaitEvent(c_void_p(then), event, 0):
-        raise DeviceError(f"stream {then:#x} cannot wait for stream {first:#x}: CUDA error {status}")
+def wait_for_stream(stream: int) -> None:
+    _call("cuStreamSynchronize", c_void_p(stream), blocking=True)
+
+
+def load_module(image: bytes) -> c_void_p:
+    module = c_void_p()
+    _call("cuModuleLoadDataEx", byref(module), image, 0, None, None, blocking=True)
+    return module
+
+
+def get_function(module: c_void_p, name: str) -> c_void_p:
+    function = c_void_p()
+    _call("cuModuleGetFunction", byref(function), module, name.encode(), blocking=True)
+    return function
+
+
+def function_limits(function: c_void_p) -> tuple[int, int]:
+    """Return the most threads in a block, and the bytes of static shared memory."""
+    threads, static_bytes = c_int(1024), c_int()
+    _call("cuFuncGetAttribute", byref(threads), _MAX_THREADS, function)
+    _call("cuFuncGetAttribute", byref(static_bytes), _STATIC_SHARED, function)
+    return threads.value, static_bytes.value
+
+
+def allow_dynamic_shared(function: c_void_p, size: int) -> None:
+    """A kernel gets more than 48 KB only if it asks."""
+    _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED, size)
 
 
 def undo_attach(handle: int) -> None:

@@ -3,16 +3,24 @@
 import operator
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
-from pycudaops.core.plan import Source
+from pycudaops.core.errors import arguments_of
+from pycudaops.core.plan import Dim3, as_dim3
+from pycudaops.core.source import Source
 from pycudaops.runtime import driver
-from pycudaops.runtime.arrays import common_runner, common_stream, on_device, view
+from pycudaops.runtime.arrays import on_device, view
+from pycudaops.runtime.arrays.base import common_device, distinct_streams
 from pycudaops.runtime.context import Context, primary_wrapper
-from pycudaops.runtime.launcher import Launcher
+from pycudaops.runtime.gpu import Gpu
+from pycudaops.runtime.launcher import Launcher, Step
+from pycudaops.runtime.modules import Function
+from pycudaops.runtime.packing import Packer
+
+_ANY_SIZE: Dim3 = (2**31 - 1,) * 3  # The driver refuses what the card cannot do.
 
 
 class _Entered(threading.local):
@@ -26,7 +34,7 @@ _entered = _Entered()
 
 
 class KernelRegistry:
-    """Makes a CUDA context current inside `with`, and compiles your own `.cu` files.
+    """Makes a CUDA context current inside `with`, and compiles your own kernels.
 
     The context is the one that PyCUDA already has current, else the primary context of `device` (by default 0), which
     PyTorch and CuPy share. Naming a device other than the current context's selects that device's primary context.
@@ -65,7 +73,7 @@ class KernelRegistry:
         if driver.forked:
             return
         if not _entered.stack:
-            Launcher.of(context).release_scratch()
+            Gpu.of(context).release_scratch()
         if pushed is not None:
             with driver.translated_errors():
                 # Contexts that the body left pushed go too: `pop` takes whatever is on top.
@@ -75,29 +83,63 @@ class KernelRegistry:
                         break
 
     def kernel(
-        self, path: str | os.PathLike[str], name: str, *, defines: Mapping[str, int | str] | None = None
+        self,
+        path: str | os.PathLike[str],
+        name: str,
+        *,
+        defines: Mapping[str, object] | None = None,
+        include_dirs: Iterable[str | os.PathLike[str]] = (),
+        options: Iterable[str] = (),
     ) -> "Kernel":
         """Return the `extern "C"` kernel `name` of the `.cu` file at `path`, compiled with `defines` as macros.
 
-        The file is compiled again only if it or one of its headers has changed.
+        Headers are looked for beside the file, in `include_dirs`, and then among ours. `options` are for nvcc. The file
+        is compiled again only if it or one of its headers has changed.
         """
-        for key, value in (defines or {}).items():
-            if not isinstance(key, str) or not isinstance(value, str | Integral):
-                raise TypeError(f"KernelRegistry: define {key!r} is {value!r}, but must be an integer or a string")
-        source = Source.of(Path(path).absolute(), defines or {})
-        with self:
-            Launcher.of(Context.default()).function(source, name, refresh=True)
-        return Kernel(self, source, name)
+        with arguments_of("KernelRegistry"):
+            return Kernel(self, Source.of(Path(path).absolute(), defines or {}, include_dirs, options), name)
+
+    def kernel_from_source(
+        self,
+        text: str,
+        name: str,
+        *,
+        defines: Mapping[str, object] | None = None,
+        include_dirs: Iterable[str | os.PathLike[str]] = (),
+        options: Iterable[str] = (),
+    ) -> "Kernel":
+        """The same as `kernel`, for CUDA code in a string."""
+        with arguments_of("KernelRegistry"):
+            if not isinstance(text, str):
+                raise TypeError(f"text is a {type(text).__name__}, but must be a string of CUDA code")
+            return Kernel(self, Source.of(Path("<source>"), defines or {}, include_dirs, options, code=text), name)
 
 
 class Kernel:
-    """A kernel from `KernelRegistry.kernel`. Call it to launch it."""
+    """A kernel from a `KernelRegistry`. Call it to launch it."""
 
     def __init__(self, registry: KernelRegistry, source: Source, name: str) -> None:
         self._registry, self._source, self._name = registry, source, name
+        self._functions: dict[Gpu, Function] = {}
+        self._function(self._default_gpu())
 
     def __repr__(self) -> str:
         return f"<kernel {self._name} from {self._source}>"
+
+    def _default_gpu(self) -> Gpu:
+        with self._registry:
+            return Gpu.default()
+
+    def _function(self, gpu: Gpu) -> Function:
+        if gpu not in self._functions:
+            module = gpu.modules.get(self._source, named=False, check_system_headers=True)
+            if self._name not in module.signatures:
+                raise ValueError(
+                    f"name is {self._name!r}, but must be one of the kernels in {self._source.path}: "
+                    f'{sorted(module.signatures)}. Declare kernels extern "C"'
+                )
+            self._functions[gpu] = module.function(self._name)
+        return self._functions[gpu]
 
     def __call__(
         self,
@@ -112,30 +154,27 @@ class Kernel:
         Arguments are checked against the kernel's signature: a device array for a pointer, a number for a number, and
         a NumPy scalar, a record or `bytes` for a struct or a `__half`.
         """
-        views = {
-            i: view(argument, self._name, f"argument {i + 1}")
-            for i, argument in enumerate(arguments)
-            if on_device(argument)
-        }
-        launcher = common_runner((found.form for found in views.values()), self._name)
-        if launcher is None:
-            with self._registry:
-                launcher = Launcher.of(Context.default())
-        function = launcher.function(self._source, self._name)
-        for i, parameter in enumerate(function.signature.parameters):
-            if i in views and parameter.code != "Q":
-                raise TypeError(f"{self._name}: argument {i + 1} is an array, but that parameter is no pointer")
-        values = function.signature.convert([views[i].address if i in views else a for i, a in enumerate(arguments)])
-        shared = operator.index(shared_bytes)
-        if not 0 <= shared <= launcher.limits.shared_bytes:
-            raise ValueError(f"{self._name}: shared_bytes is {shared}, but must be 0 to {launcher.limits.shared_bytes}")
-        step = function, self._sizes("grid", grid), self._sizes("block", block), shared, tuple(values), tuple
-        if stream is None and views:
-            stream = common_stream(list(views.values()))
-        launcher.queue([step], (), (), stream)
-
-    def _sizes(self, name: str, value: Any) -> tuple[int, ...]:
-        sizes = tuple(value) if isinstance(value, Sequence) else (value,)
-        if not 1 <= len(sizes) <= 3 or not all(isinstance(size, Integral) and 0 < int(size) < 2**31 for size in sizes):
-            raise ValueError(f"{self._name}: {name} is {value!r}, but must be one to three positive integers")
-        return tuple(map(int, sizes))
+        with arguments_of(self._name):
+            views = {i: view(given, f"argument {i + 1}") for i, given in enumerate(arguments) if on_device(given)}
+            gpu = common_device(found.traits for found in views.values()) or self._default_gpu()
+            function, compiled = self._function(gpu)
+            parameters = compiled.signature.parameters
+            if len(arguments) != len(parameters):
+                raise TypeError(f"it takes {len(parameters)} arguments, but got {len(arguments)}")
+            for i in views:
+                if parameters[i][1][:2] != ("word", 8):
+                    raise TypeError(f"argument {i + 1} is an array, but that parameter is no pointer")
+            packer = Packer()
+            values = [views[i].address if i in views else given for i, given in enumerate(arguments)]
+            place = packer.add(compiled.signature, values)
+            shared = operator.index(shared_bytes)
+            if not 0 <= shared <= gpu.limits.shared_bytes:
+                raise ValueError(f"shared_bytes is {shared}, but must be 0 to {gpu.limits.shared_bytes}")
+            sizes = as_dim3("grid", grid, _ANY_SIZE), as_dim3("block", block, _ANY_SIZE)
+        streams = distinct_streams(found.stream for found in views.values()) if stream is None else (stream.handle,)
+        must_wait = any(found.traits.library.must_wait for found in views.values())
+        if must_wait and stream is not None:
+            streams = distinct_streams((*streams, 0))  # Borrowed arrays are ready in the order of the default stream.
+        Launcher(gpu.context, [Step(self._name, function, *sizes, shared, *place)], packer).queue((), streams)
+        if must_wait:
+            gpu.wait(streams[0])

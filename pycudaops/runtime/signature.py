@@ -1,88 +1,56 @@
-"""Kernel signatures, as the compiler reports them, and the checking of arguments against them."""
+"""Kernel signatures, as a compiler reports them."""
 
-import operator
+import json
 import re
-from collections.abc import Sequence
-from numbers import Real
 from typing import Any, NamedTuple
 
-import numpy as np
-
-_INTEGER_CODES = {1: "B", 2: "H", 4: "I", 8: "Q"}
-_FLOAT_CODES = {4: "f", 8: "d"}
+from pycudaops.core.plan import MAX_THREADS
 
 
-class Parameter(NamedTuple):
-    kind: str  # "integer" (pointers too), "float" or "struct" (__half too)
+class CType(NamedTuple):
+    """`kind` is "int", "uint", "float", "bfloat", "pointer", "array" or "struct".
+
+    PTX says less: there "word" stands for any integer or pointer, and a struct or a `__half` has no fields.
+    """
+
+    kind: str
     size: int
     alignment: int
+    element: "CType | None"  # what a pointer points to or an array holds, unless that is void
+    fields: "dict[str, tuple[int, CType]]"  # with their offsets
 
-    @property
-    def code(self) -> str:
-        if self.kind == "struct":
-            return f"{self.size}s"
-        return (_FLOAT_CODES if self.kind == "float" else _INTEGER_CODES)[self.size]
-
-    def convert(self, value: Any) -> int | float | bytes:
-        """Return `value` as `code` packs it. The error's text is the rule that it breaks."""
-        if self.kind == "float":
-            if not isinstance(value, Real):
-                raise TypeError(f"a {8 * self.size}-bit float")
-            return float(value)
-        if self.kind == "struct":
-            if not isinstance(value, bytes | np.generic) or len(raw := _bytes_of(value)) != self.size:
-                raise TypeError(f"{self.size} bytes, as a NumPy scalar, a record or `bytes`")
-            return raw
-        bits = 8 * self.size
-        if isinstance(value, np.ndarray) or not hasattr(value, "__index__"):
-            raise TypeError("a device array or a 64-bit integer" if bits == 64 else f"a {bits}-bit integer")
-        number = operator.index(value)
-        if not -(1 << bits - 1) <= number < 1 << bits:
-            raise ValueError(f"an integer that fits in {bits} bits")
-        return number % (1 << bits)
-
-
-def _bytes_of(value: bytes | np.generic) -> bytes:
-    return value if isinstance(value, bytes) else value.tobytes()
+    def __str__(self) -> str:
+        return f"{self.kind}{8 * self.size}"
 
 
 class Signature(NamedTuple):
-    kernel: str
-    parameters: tuple[Parameter, ...]
-
-    @property
-    def format(self) -> str:
-        """The `struct` format of the arguments. Padding is spelt out, since `s` fields are not aligned."""
-        text, offset = "", 0
-        for parameter in self.parameters:
-            padding = -offset % parameter.alignment
-            text += "x" * padding + parameter.code
-            offset += padding + parameter.size
-        return text
-
-    def convert(self, arguments: Sequence[Any]) -> list[int | float | bytes]:
-        if len(arguments) != len(self.parameters):
-            raise TypeError(f"{self.kernel} takes {len(self.parameters)} arguments, but got {len(arguments)}")
-        converted = []
-        for position, (parameter, value) in enumerate(zip(self.parameters, arguments, strict=True), 1):
-            try:
-                converted.append(parameter.convert(value))
-            except (TypeError, ValueError) as rule:
-                shown = "a NumPy array" if isinstance(value, np.ndarray) else repr(value)
-                raise type(rule)(f"{self.kernel}: argument {position} is {shown}, but must be {rule}") from None
-        return converted
+    max_threads: int  # in a block, by the kernel's `__launch_bounds__`
+    parameters: tuple[tuple[str, CType], ...]
 
 
-def _parse_parameter(text: str) -> Parameter:
-    if array := re.search(r"\.align (\d+) \.b8 \S+\[(\d+)\]", text):
-        return Parameter("struct", int(array[2]), int(array[1]))
-    letter, bits = re.findall(r"\.([usbf])(\d+)\b", text)[0]
-    return Parameter("float" if letter == "f" else "integer", int(bits) // 8, int(bits) // 8)
+def _load_type(kind: str, size: int, alignment: int, element: Any, fields: dict[str, Any]) -> CType:
+    members = {name: (offset, _load_type(*described)) for name, (offset, described) in fields.items()}
+    return CType(kind, size, alignment, element and _load_type(*element), members)
 
 
-def parse_signatures(ptx: str) -> dict[str, Signature]:
-    """Return the signature of every kernel in `ptx`, where typedefs, macros and templates are already resolved."""
+def load_signatures(text: str) -> dict[str, Signature]:
     return {
-        name: Signature(name, tuple(_parse_parameter(text) for text in parameters.split(",") if text.strip()))
-        for name, parameters in re.findall(r"\.entry\s+([\w$]+)\s*\(([^)]*)\)", ptx)
+        kernel: Signature(max_threads, tuple((name, _load_type(*described)) for name, described in parameters))
+        for kernel, (max_threads, parameters) in json.loads(text).items()
     }
+
+
+def _ptx_type(declaration: str) -> CType:
+    if array := re.search(r"\.align (\d+) \.b8 \S+\[(\d+)\]", declaration):
+        return CType("struct", int(array[2]), int(array[1]), None, {})
+    letter, bits = re.findall(r"\.([usbf])(\d+)\b", declaration)[0]
+    return CType("float" if letter == "f" else "word", int(bits) // 8, int(bits) // 8, None, {})
+
+
+def signatures_in_ptx(ptx: str) -> str:
+    """Return the JSON for every kernel in `ptx`, C++ ones too. Parameters have no names there, so they are numbered."""
+    signatures = {}
+    for kernel, parameters in re.findall(r"\.entry\s+([\w$]+)\s*\(([^)]*)\)", ptx):
+        types = [_ptx_type(declaration) for declaration in parameters.split(",") if declaration.strip()]
+        signatures[kernel] = MAX_THREADS, [(str(position), ctype) for position, ctype in enumerate(types, 1)]
+    return json.dumps(signatures)

@@ -3,20 +3,17 @@
 import importlib
 import importlib.util
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import geometric_mean
 from typing import Any
 
-from pycudaops.matching import Matcher
-from pycudaops.runtime import gpuarrays
-from pycudaops.runtime.context import Context
+from pycudaops.extend import Benchmark, Case, Declaration, Stopwatch
+from pycudaops.runtime.gpu import Gpu
 from pycudaops.runtime.registry import KernelRegistry
-from pycudaops.runtime.stopwatch import Stopwatch
-from pycudaops.testing import matcher_benchmark
-from pycudaops.testing.cases import Case, Declaration, Row, Tracker
 from pycudaops.testing.compare import Mismatch, compare, generator_for, poison
 from pycudaops.testing.samples import check_samples
+from pycudaops.testing.selftest import Tracker
 
 _HOST_CALLS = 5000
 
@@ -33,7 +30,7 @@ class Timing:
 @dataclass(frozen=True)
 class LayerTimings:
     layer: str
-    mean_share: float
+    mean_share: float | None
     host_us: dict[str, float]
     rows: list[Timing]
     tensor_host_us: dict[str, float] = field(default_factory=dict)  # on PyTorch's tensors
@@ -45,7 +42,7 @@ class Report:
     copy_gb_per_s: float
     pytorch: str | None
     layers: list[LayerTimings]
-    matcher: Sequence[matcher_benchmark.Timing] = ()
+    tables: dict[str, list[Mapping[str, Any]]] = field(default_factory=dict)  # what declarations measure themselves
 
 
 def _load_torch() -> Any:
@@ -57,16 +54,16 @@ def _load_torch() -> Any:
 
 
 def _check_repeats(case: Case, repeats: int) -> tuple[list[Any], list[Any]]:
-    inputs = case.inputs(generator_for(case))
+    gpu, inputs = Gpu.default(), case.inputs(generator_for(case))
     expected = case.results(inputs)
-    arrays = [gpuarrays.upload(data, repeats) for data in inputs]
+    arrays = [gpu.upload(data, repeats) for data in inputs]
     if case.in_place is None:
-        outs = [gpuarrays.upload(poison(result), repeats) for result in expected]
+        outs = [gpu.upload(poison(result), repeats) for result in expected]
     else:
         outs = [arrays[case.in_place]]
     case.bind(arrays, outs, without="input_shape")()
     for out, result in zip(outs, expected, strict=True):
-        periods = gpuarrays.download(out).reshape(repeats, *result.shape)
+        periods = gpu.download(out).reshape(repeats, *result.shape)
         compare(periods[0], result, case.exact)
         bits = periods.view(f"u{periods.itemsize}")
         if not (bits[1:] == bits[0]).all():
@@ -74,7 +71,7 @@ def _check_repeats(case: Case, repeats: int) -> tuple[list[Any], list[Any]]:
     return arrays, outs
 
 
-def _call_on_device(row: Row) -> tuple[Callable[[], object], list[Any], list[Any]]:
+def _call_on_device(row: Benchmark) -> tuple[Callable[[], object], list[Any], list[Any]]:
     """Upload a row's case and check its results. Return the call, its inputs and its outputs."""
     try:
         arrays, outs = check_samples(row.case, row.sampler) if row.sampler else _check_repeats(row.case, row.repeats)
@@ -87,7 +84,7 @@ def _tensors(torch: Any, arrays: list[Any]) -> list[Any]:
     return [torch.as_tensor(array, device="cuda") for array in arrays]
 
 
-def time_row(row: Row, stopwatch: Stopwatch, copy_rate: float, torch: Any = None) -> Timing:
+def time_row(row: Benchmark, stopwatch: Stopwatch, copy_rate: float, torch: Any = None) -> Timing:
     parts = [_call_on_device(part) for part in (row, *row.following)]
     floor = sum(array.nbytes for _, arrays, outs in parts for array in arrays + outs) / copy_rate
     ms, (_, arrays, outs) = stopwatch.milliseconds(lambda: [call() for call, _, _ in parts]), parts[0]
@@ -101,31 +98,30 @@ def time_row(row: Row, stopwatch: Stopwatch, copy_rate: float, torch: Any = None
     return Timing(row.label, floor, ms, floor / ms, peers)
 
 
-def _host_microseconds(case: Case, stopwatch: Stopwatch, torch: Any = None) -> float:
-    call, arrays, outs = _call_on_device(Row("", case))
+def _host_microseconds(case: Case, torch: Any = None) -> float:
+    call, arrays, outs = _call_on_device(Benchmark("", case))
     if torch:
         (call := case.bind(_tensors(torch, arrays), _tensors(torch, outs), without="input_shape"))()
     start = time.perf_counter()
     for _ in range(_HOST_CALLS):
         call()
-    stopwatch.synchronize()
+    Gpu.default().wait(stream=0)
     return (time.perf_counter() - start) / _HOST_CALLS * 1e6
 
 
 def run(declarations: Sequence[Declaration], track: Tracker, peers: bool = True) -> Report:
     with KernelRegistry():
         stopwatch, torch = Stopwatch(), _load_torch() if peers else None
-        copy_rate, layers, matcher = stopwatch.copy_rate(), [], []
+        copy_rate = stopwatch.copy_rate()
+        report = Report(Gpu.default().context.device.name(), copy_rate / 1e6, torch and str(torch.__version__), [])
         for declaration in declarations:
             name = declaration.layer.__name__
-            if declaration.layer is Matcher:
-                matcher = [matcher_benchmark.time_row(*row) for row in track(matcher_benchmark.ROWS, description=name)]
-                continue
-            host = {case.method: _host_microseconds(case, stopwatch) for case in declaration.tiny}
-            tensors = {case.method: _host_microseconds(case, stopwatch, torch) for case in declaration.tiny if torch}
-            pending = track(list(declaration.rows()), description=name)
-            rows = [time_row(row, stopwatch, copy_rate, torch) for row in pending]
-            layers.append(LayerTimings(name, geometric_mean(row.share for row in rows), host, rows, tensors))
-        return Report(
-            Context.default().device.name(), copy_rate / 1e6, torch and str(torch.__version__), layers, matcher
-        )
+            host = {case.method: _host_microseconds(case) for case in declaration.tiny}
+            tensors = {case.method: _host_microseconds(case, torch) for case in declaration.tiny if torch}
+            pending = track(list(declaration.benchmarks()), description=name)
+            if (rows := [time_row(row, stopwatch, copy_rate, torch) for row in pending]) or host:
+                mean = geometric_mean(row.share for row in rows) if rows else None
+                report.layers.append(LayerTimings(name, mean, host, rows, tensors))
+            if table := list(track(declaration.timings(), description=name)):
+                report.tables[name] = table
+        return report

@@ -17,10 +17,11 @@ def save(figure: Figure, path: Path) -> None:
 
 def draw(report: Report) -> Figure:
     """Return a bar for each row's share of the floor, with PyTorch's shares marked on it."""
-    heights = [len(layer.rows) + 3 for layer in report.layers]
+    layers = [layer for layer in report.layers if layer.rows]
+    heights = [len(layer.rows) + 3 for layer in layers]
     figure = Figure(figsize=(9, 0.8 + 0.19 * sum(heights)), layout="constrained")
     panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
-    for panel, layer in zip(panels, report.layers, strict=True):
+    for panel, layer in zip(panels, layers, strict=True):
         panel.barh([row.row for row in layer.rows], [100 * row.share for row in layer.rows], label="pycudaops")
         for name, (marker, colour) in _PEER_STYLES.items():
             if timed := [row for row in layer.rows if name in row.pytorch_ms]:

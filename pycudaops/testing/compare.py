@@ -1,13 +1,13 @@
-"""Runs one case on a device, and compares every element with the NumPy definition's."""
+"""Runs one case on a device, and compares every element with the NumPy reference's."""
 
 import zlib
 from collections.abc import Sequence
-from typing import Any, Protocol
 
 import numpy as np
 
-from pycudaops.core.elements import Array, Shape, is_float, sum_type
-from pycudaops.testing.cases import Case, random_array
+from pycudaops.core.elements import Array, accumulator_type, is_float
+from pycudaops.extend import Case, random_array
+from pycudaops.runtime.device import Device
 
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 """Both relative and absolute."""
@@ -17,17 +17,7 @@ _GUARD = 0xA5
 
 
 class Mismatch(Exception):
-    """A kernel disagrees with the definition."""
-
-
-class Device(Protocol):
-    """`pycudaops.runtime.gpuarrays`, or an `Emulator`."""
-
-    def upload(self, host: Array) -> Any: ...
-
-    def download(self, array: Any) -> Array: ...
-
-    def window(self, array: Any, start: int, shape: Shape) -> Any: ...
+    """A kernel disagrees with the reference."""
 
 
 def compare(actual: Array, expected: Array, exact: bool = False) -> float:
@@ -36,7 +26,7 @@ def compare(actual: Array, expected: Array, exact: bool = False) -> float:
         raise Mismatch(f"got {actual.dtype}{list(actual.shape)}, expected {expected.dtype}{list(expected.shape)}")
     bits = f"u{actual.itemsize}"
     differs = np.flatnonzero(actual.view(bits) != expected.view(bits))
-    wide = sum_type(actual.dtype)
+    wide = accumulator_type(actual.dtype)
     got, wanted = actual.reshape(-1)[differs].astype(wide), expected.reshape(-1)[differs].astype(wide)
     if exact or not is_float(actual.dtype):
         errors = np.full(differs.size, np.inf)

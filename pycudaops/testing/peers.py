@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from pycudaops.testing.cases import Peer
+from pycudaops.extend.declarations import Peer
 
 
 def in_nchw(layout: str, peer: Peer) -> Peer:

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pycudaops.core.elements import Array, Shape
-from pycudaops.core.plan import ceil_div
-from pycudaops.runtime import gpuarrays
-from pycudaops.testing.cases import Case, random_array
+from pycudaops.extend import Case, ceil_div, random_array
+from pycudaops.runtime.gpu import Gpu
 from pycudaops.testing.compare import Mismatch, compare, generator_for
 
 _PERIOD = 1_048_573  # a prime, so that it is in step with no axis
@@ -38,10 +37,8 @@ class Pattern:
         part: Array = self.block[flat % self.block.size]
         return part
 
-    def upload(self) -> Any:
-        return gpuarrays.window(
-            gpuarrays.upload(self.block, ceil_div(prod(self.shape), self.block.size)), 0, self.shape
-        )
+    def upload(self, gpu: Gpu) -> Any:
+        return gpu.window(gpu.upload(self.block, ceil_div(prod(self.shape), self.block.size)), 0, self.shape)
 
 
 class Sample(NamedTuple):
@@ -74,16 +71,16 @@ def sample_patches(reach: int, case: Case, inputs: Sequence[Pattern]) -> Iterato
 
 def check_samples(case: Case, sampler: Sampler) -> tuple[list[Any], list[Any]]:
     """Run a case whose inputs are patterns on the GPU, and return its inputs and results there."""
-    inputs = case.inputs(generator_for(case))
-    arrays = [pattern.upload() for pattern in inputs]
+    gpu, inputs = Gpu.default(), case.inputs(generator_for(case))
+    arrays = [pattern.upload(gpu) for pattern in inputs]
     results = case.bind(arrays, () if case.in_place is None else [arrays[case.in_place]])()
     outs = list(results) if isinstance(results, tuple) else [results]
     for number, index, expected in sampler(case, inputs):
         out = outs[number]
         start = int(np.ravel_multi_index(index, out.shape[: len(index)])) * prod(out.shape[len(index) :])
         try:
-            piece = gpuarrays.window(out, start, (expected.size,))
-            compare(gpuarrays.download(piece).reshape(expected.shape), expected, case.exact)
+            piece = gpu.window(out, start, (expected.size,))
+            compare(gpu.download(piece).reshape(expected.shape), expected, case.exact)
         except Mismatch as error:
             raise Mismatch(f"from {index} of result {number}, {error}") from None
     return arrays, outs

@@ -1,18 +1,23 @@
-"""Runs every declared case against its layer's NumPy definition, on the GPU or under emulation."""
+"""Runs a declaration's cases against the NumPy reference, on the GPU or under emulation, and makes its bad calls."""
 
 import os
+import re
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from pycudaops.core.errors import DeviceError
-from pycudaops.runtime import gpuarrays, toolkit
-from pycudaops.runtime.context import Context
-from pycudaops.runtime.registry import KernelRegistry
-from pycudaops.testing.cases import Case, Declaration, Tracker
-from pycudaops.testing.compare import Device, Mismatch, check_case
+from pycudaops.extend import BadCall, Case, Declaration
+from pycudaops.runtime import toolkit
+from pycudaops.runtime.device import Device
+from pycudaops.runtime.gpu import Gpu
+from pycudaops.testing.compare import Mismatch, check_case
 from pycudaops.testing.emulator import Emulator, KernelFault
+
+Tracker = Callable[..., Iterable[Any]]
+"""Passes a sequence through, showing progress, as rich's `Progress.track` does."""
 
 
 @dataclass(frozen=True)
@@ -29,31 +34,48 @@ def locate(emulate: bool) -> str:
     if emulate:
         toolkit.find_host_compiler(), toolkit.find_headers()
         return "host emulation"
-    context = Context.default()
+    context = Gpu.default().context
     toolkit.require_compilers(context.architecture)
     return str(context.device.name())
 
 
+def _devices(emulate: bool) -> list[Device]:
+    return [Emulator(), Emulator(reverse=True)] if emulate else [Gpu.default(), Gpu.default()]
+
+
 def run_case(case: Case, emulate: bool) -> float:
     """Run `case` twice, under emulation once in each thread order, and return its worst error."""
-    devices: list[Device] = [Emulator(), Emulator(reverse=True)] if emulate else [gpuarrays, gpuarrays]
-    with nullcontext() if emulate else KernelRegistry():
-        return check_case(case, devices)
+    return check_case(case, _devices(emulate))
 
 
-def attempt(case: Case, emulate: bool) -> float | str:
+def _attempt(case: Case, emulate: bool) -> float | str:
     """Return the worst error, or what went wrong."""
     try:
         return run_case(case, emulate)
-    except (Mismatch, KernelFault, DeviceError) as error:
+    except (Mismatch, KernelFault, DeviceError, ValueError, TypeError) as error:
         return f"{case}: {error}"
 
 
-def check_layer(declaration: Declaration, emulate: bool, track: Tracker) -> Outcome:
-    where, cases = locate(emulate), list(declaration.cases())
-    name = declaration.layer.__name__
+def _attempt_bad_call(bad: BadCall, device: Device) -> str | None:
+    try:
+        bad.call(device.upload)
+    except Exception as error:
+        if isinstance(error, bad.error) and re.search(bad.message, str(error)):
+            return None
+        outcome = f"it raised {error!r}"
+    else:
+        outcome = "it raised nothing"
+    return f"a bad call must raise {bad.error.__name__} with {bad.message!r}, but {outcome}"
+
+
+def check_layer(declaration: Declaration, emulate: bool, track: Tracker, seeds: Sequence[int] = ()) -> Outcome:
+    """With `seeds`, the declaration's random cases take the place of its fixed ones, if it has any."""
+    where, name, draw = locate(emulate), declaration.layer.__name__, declaration.random_case
+    cases = list(map(draw, seeds) if seeds and draw else declaration.cases())
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:  # Most of the time is the compiler's.
-        results = list(track(pool.map(partial(attempt, emulate=emulate), cases), total=len(cases), description=name))
-    failures = [result for result in results if isinstance(result, str)] if results else ["no cases are declared"]
+        results = list(track(pool.map(partial(_attempt, emulate=emulate), cases), total=len(cases), description=name))
+    labels = [f"seed {seed}: " for seed in seeds] if seeds and draw else [""] * len(cases)
+    failures = [label + result for label, result in zip(labels, results, strict=True) if isinstance(result, str)]
+    failures += filter(None, (_attempt_bad_call(bad, _devices(emulate)[0]) for bad in declaration.bad_calls))
     worst = max((result for result in results if not isinstance(result, str)), default=0.0)
-    return Outcome(name, len(cases), worst, where, failures)
+    return Outcome(name, len(cases), worst, where, failures if cases else ["no cases are declared"])

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from pycudaops.core.elements import Array, Shape
+from pycudaops.extend import random_array
 from pycudaops.layers.pyramid.level import Level
-from pycudaops.testing.cases import random_array
 
 LEVEL_0 = (96, 128, 384, 512)
 ODD_LEVEL_0 = (96, 128, 385, 513)

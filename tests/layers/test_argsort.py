@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-
-from pycudaops import Argsort
 from pycudaops.layers.argsort_plans import plan_scatter, plan_sort
 from pycudaops.layers.base import Operands
+
+from pycudaops import Argsort
 from pycudaops.testing.compare import check_case
 from pycudaops.testing.declarations.argsort import BENCHMARKS, DATA, scatter_case, sort_case
 from pycudaops.testing.emulator import LIMITS, Emulator

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-
-from pycudaops import ChannelMaxPool
 from pycudaops.layers.base import Operands
 from pycudaops.layers.channel_max_pool_plans import plan_forward
+
+from pycudaops import ChannelMaxPool
 from pycudaops.testing.compare import generator_for
 from pycudaops.testing.declarations.channel_max_pool import pool_case, unpool_case
 from pycudaops.testing.emulator import LIMITS

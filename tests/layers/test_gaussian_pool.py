@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from pycudaops.layers.base import Operands
+from pycudaops.testing.cases import both_passes, in_layout
 
 from pycudaops import GaussianPool
 from pycudaops.layers import image
-from pycudaops.layers.base import Operands
 from pycudaops.layers.gaussian_pool import gaussian_taps
-from pycudaops.testing.cases import both_passes, in_layout
 from pycudaops.testing.declarations.gaussian_pool import BENCHMARKS
 from pycudaops.testing.emulator import LIMITS
 from pycudaops.testing.selftest import run_case

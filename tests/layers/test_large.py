@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
+from pycudaops.testing.cases import both_passes
 
 from pycudaops import Aggregate, Argsort, ChannelMaxPool, GaussianPool, MergeMatches, NearestUpsample, RadialMask
 from pycudaops.layers import image, nearest_upsample, radial_mask
 from pycudaops.layers.pooling import fast, general
 from pycudaops.layers.pyramid import aggregate_plans
 from pycudaops.runtime.context import Context
-from pycudaops.testing.cases import both_passes
 from pycudaops.testing.compare import compare, generator_for
 from pycudaops.testing.declarations import aggregate, backtrack, channel_max_pool, matcher
 from pycudaops.testing.declarations import radial_mask as masks

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from pycudaops.layers.base import Operands
 
 from pycudaops import Aggregate, Backtrack
-from pycudaops.layers.base import Operands
 from pycudaops.layers.pyramid import aggregate_plans, backtrack_plans, definition
 from pycudaops.layers.pyramid.level import Level
 from pycudaops.testing.compare import compare, generator_for

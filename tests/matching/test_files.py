@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from PIL import Image
+from pycudaops.testing.matcher_benchmark import moved_pair
 
 from pycudaops.cli import main
 from pycudaops.matching import Matcher, densify, engines
-from pycudaops.testing.matcher_benchmark import moved_pair
 
 A, B = (Image.fromarray(image).quantize(200).convert("RGB") for image in moved_pair(88, 64, (6, 4)))
 

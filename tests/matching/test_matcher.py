@@ -5,16 +5,16 @@ import numpy as np
 import pytest
 import skimage.data
 from PIL import Image
+from pycudaops.layers.base import Operands
+from pycudaops.testing.matcher_benchmark import moved_pair
 
 from pycudaops import Aggregate, Backtrack, ChannelMaxPool, Error
-from pycudaops.layers.base import Operands
 from pycudaops.matching import Matcher, correlation_plans, densify, engines, search
 from pycudaops.matching.correlation import Correlate
 from pycudaops.matching.levels import count_bests, levels_above
 from pycudaops.testing import accuracy
 from pycudaops.testing.declarations.matcher import unit
 from pycudaops.testing.emulator import LIMITS
-from pycudaops.testing.matcher_benchmark import moved_pair
 
 PAIR = moved_pair(88, 64, (6, 4))
 ASTRONAUT = Image.fromarray(skimage.data.astronaut())

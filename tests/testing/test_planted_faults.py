@@ -4,11 +4,11 @@ import shutil
 
 import numpy as np
 import pytest
+from pycudaops.testing.cases import both_passes
 
 from pycudaops import GaussianPool, NearestUpsample
 from pycudaops.core import plan
 from pycudaops.layers import image
-from pycudaops.testing.cases import both_passes
 from pycudaops.testing.compare import Mismatch, compare
 from pycudaops.testing.emulator import KernelFault
 from pycudaops.testing.selftest import run_case

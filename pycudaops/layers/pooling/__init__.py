@@ -1,42 +1,85 @@
-"""Separable pooling with any taps: its NumPy definition, and the plans for its kernels."""
+"""Separable pooling with any taps, which `GaussianPool` and `BlurPool` run."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from pycudaops.core.elements import Array, sum_type
-from pycudaops.core.plan import Plan
-from pycudaops.layers.base import Operands
-from pycudaops.layers.image import ImageLayer, Images
+from pycudaops.core.elements import Array, Shape
+from pycudaops.core.spec import surely
+from pycudaops.extend import ArraySpec, Buffer, Op, Planner, accumulator_type
+from pycudaops.layers.image import Images, sides_of, with_sides
 from pycudaops.layers.pooling import fast, general, tiling
-from pycudaops.layers.pooling.definition import AxisFilter
 from pycudaops.layers.pooling.problem import Problem
+from pycudaops.layers.pooling.reference import AxisFilter
 
 
-class Pooling(NamedTuple):
+@dataclass(frozen=True)
+class _Pooling(Op):
+    """What both passes share."""
+
     down: AxisFilter
     across: AxisFilter
+    layout: str
 
-    def forward(self, x: Array) -> Array:
-        return self.across.pool(self.down.pool(x.astype(sum_type(x.dtype), copy=False), axis=1), axis=2)
-
-    def backward(self, dy: Array, rows: int, columns: int) -> Array:
-        wide = self.across.spread(dy.astype(sum_type(dy.dtype), copy=False), axis=2, pixels=columns)
-        return self.down.spread(wide, axis=1, pixels=rows)
-
-    def plan(self, backward: bool, source: Images, result: Images, operands: Operands) -> Plan:
-        problem = Problem(self.down, self.across, backward, source, result, operands)
-        return fast.plan(problem, tiling.choose(problem)) if fast.supports(problem) else general.plan(problem)
-
-
-class PoolingLayer(ImageLayer):
-    _resampling: Pooling
-
-    def _output_sides(self, name: str, rows: int, columns: int) -> tuple[int, int]:
-        down, across = self._resampling
-        sides = down.windows(rows), across.windows(columns)
-        if sides[0] < 1 or sides[1] < 1:
+    def pooled_shape(self, x: ArraySpec) -> Shape:
+        down, across, (rows, columns) = self.down, self.across, sides_of(x, self.layout)
+        if surely(down.windows(rows) < 1) or surely(across.windows(columns) < 1):
             window = len(down.taps), len(across.taps)
             padded = rows + down.before + down.after, columns + across.before + across.after
-            raise ValueError(f"{self._name}: window is {window}, but must fit in {name}, which is {padded} padded")
-        if not (rows and columns) and down.mode != "zeros":
-            raise ValueError(f"{self._name}: {name} has sides {rows, columns}, but needs pixels to {down.mode}")
-        return sides
+            raise ValueError(f"window is {window}, but must fit in {x.name}, which is {padded} padded")
+        if surely(rows * columns == 0) and down.mode != "zeros":
+            raise ValueError(f"{x.name} has sides {rows, columns}, but needs pixels to {down.mode}")
+        return with_sides(x.shape, self.layout, down.windows(rows), across.windows(columns))
+
+    def launch(self, p: Planner, source: Buffer, result: Buffer, *, backward: bool) -> None:
+        problem = Problem(
+            self.down,
+            self.across,
+            backward,
+            source=Images.of(source.shape, self.layout),
+            result=Images.of(result.shape, self.layout),
+            dtype=source.dtype,
+            alignments=(source.alignment, result.alignment),
+            blends=p.blends,
+            shared_bytes=p.limits.shared_bytes,
+        )
+        if fast.supports(problem):
+            fast.plan(p, problem, tiling.choose(problem), source, result)
+        else:
+            general.plan(p, problem, source, result)
+
+
+@dataclass(frozen=True)
+class Spread(_Pooling):
+    input_shape: Shape
+
+    def infer(self, dy: ArraySpec) -> ArraySpec:
+        dy.require_float()
+        dx = ArraySpec(self.input_shape, dy.dtype, "input_shape")
+        dy.require_shape(self.pooled_shape(dx), origin=dx)
+        return dx
+
+    def reference(self, dy: Array) -> Array:
+        images = dy.reshape(Images.of(dy.shape, self.layout)).astype(accumulator_type(dy.dtype), copy=False)
+        _, rows, columns, _ = Images.of(self.input_shape, self.layout)
+        wide = self.across.spread(images, axis=2, pixels=columns)
+        return self.down.spread(wide, axis=1, pixels=rows).reshape(self.input_shape)
+
+    def plan(self, p: Planner, dy: Buffer, dx: Buffer) -> None:
+        self.launch(p, dy, dx, backward=True)
+
+
+@dataclass(frozen=True)
+class Pool(_Pooling):
+    gradient = Spread
+    linear = True
+
+    def infer(self, x: ArraySpec) -> ArraySpec:
+        x.require_float()
+        return ArraySpec(self.pooled_shape(x), x.dtype)
+
+    def reference(self, x: Array) -> Array:
+        images = x.reshape(Images.of(x.shape, self.layout)).astype(accumulator_type(x.dtype), copy=False)
+        pooled = self.across.pool(self.down.pool(images, axis=1), axis=2)
+        return pooled.reshape(with_sides(x.shape, self.layout, *pooled.shape[1:3]))
+
+    def plan(self, p: Planner, x: Buffer, y: Buffer) -> None:
+        self.launch(p, x, y, backward=False)

@@ -1,16 +1,13 @@
-"""Plans for the two kernels of cuda/gaussian_pool.cu, given a `Tiling`."""
+"""Plans for the two kernels of cuda/pooling/gaussian_pool.cu, given a `Tiling`."""
 
-import struct
 from math import gcd
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from pycudaops.core.elements import FLOAT_TYPES, sum_type
-from pycudaops.core.magic import divisor
-from pycudaops.core.plan import VECTOR_BYTES, Launch, Plan, Source, ceil_div, needs_wide_index, round_up
-from pycudaops.layers.image import ALPHA, BETA, IN, OUT
+from pycudaops.core.geometry import VECTOR_BYTES
+from pycudaops.extend import Buffer, Planner, accumulator_type, ceil_div, divisor, needs_wide_index, round_up
 from pycudaops.layers.pooling import weights
-from pycudaops.layers.pooling.definition import AxisFilter
 from pycudaops.layers.pooling.problem import Problem
+from pycudaops.layers.pooling.reference import AxisFilter
 
 MAX_TAPS = 16
 _MAX_WEIGHT_BYTES = 1792  # Two of these, and the rest, must fit in the 4 KB of a launch's arguments.
@@ -36,10 +33,13 @@ class Tiling(NamedTuple):
 
 def supports(problem: Problem) -> bool:
     """Whether the filters fit in registers, and the offsets within a band fit in 32 bits."""
-    sum_bytes = sum_type(problem.operands.dtype).itemsize
+    accumulator_bytes = accumulator_type(problem.dtype).itemsize
     for axis in (problem.down, problem.across):
         taps = weights.tap_count(axis)
-        if max(taps, axis.stride) > MAX_TAPS or (2 * weights.edge(axis) + 1) * taps * sum_bytes > _MAX_WEIGHT_BYTES:
+        if (
+            max(taps, axis.stride) > MAX_TAPS
+            or (2 * weights.edge(axis) + 1) * taps * accumulator_bytes > _MAX_WEIGHT_BYTES
+        ):
             return False
     big = problem.big
     padded_length = (big.columns + _MAX_OVERSHOOT) * big.inner
@@ -81,12 +81,12 @@ def _shared_width(problem: Problem, tiling: Tiling) -> int:
     """Return the elements in one access to shared memory by the filter across."""
     dense = tiling.channels == problem.big.inner
     step = tiling.channels * (tiling.run_x * problem.across.stride if dense else 1)
-    return gcd(VECTOR_BYTES // sum_type(problem.operands.dtype).itemsize, step)
+    return gcd(VECTOR_BYTES // accumulator_type(problem.dtype).itemsize, step)
 
 
 def tile_shape(problem: Problem, tiling: Tiling) -> TileShape:
     """Lay out one band in shared memory."""
-    across, inner, dtype = problem.across, tiling.slice or problem.big.inner, problem.operands.dtype
+    across, inner, dtype = problem.across, tiling.slice or problem.big.inner, problem.dtype
     unit = max(tiling.flat_width, _shared_width(problem, tiling))  # Rows start where a vector of either kind can.
     windows = tiling.strip_runs * tiling.run_x
     out_rows = tiling.run_y * (problem.down.stride if problem.backward else 1)
@@ -104,22 +104,19 @@ def tile_shape(problem: Problem, tiling: Tiling) -> TileShape:
         in_rows = inputs_per_run(problem.down, tiling.run_y, problem.backward) + unused
         staged = max(staged, in_rows * problem.source.length)
     staged_bytes = staged and staged * dtype.itemsize + 2 * VECTOR_BYTES
-    band_bytes = rows * pitch * sum_type(dtype).itemsize + staged_bytes
+    band_bytes = rows * pitch * accumulator_type(dtype).itemsize + staged_bytes
     return TileShape(margin, pitch, ceil_div(used, tiling.flat_width), band_bytes)
 
 
-def _axis_defines(name: str, axis: AxisFilter, run: int) -> dict[str, int]:
+def _axis_macros(name: str, axis: AxisFilter, run: int) -> dict[str, int]:
     values = {"WINDOW": len(axis.taps), "STRIDE": axis.stride, "PAD": axis.before, "RUN": run}
     values |= {"EDGE": weights.edge(axis), "REACH": weights.reach(axis)}
     return {f"{key}_{name}": value for key, value in values.items()}
 
 
-def plan(problem: Problem, tiling: Tiling) -> Plan:
-    source, result, operands = problem.source, problem.result, problem.operands
-    sums, inner = sum_type(operands.dtype), source.inner
-    row_runs, runs = count_runs(problem, tiling.run_y, tiling.run_x)
-    bands, groups = source.outer * row_runs, (tiling.slice or inner) // tiling.channels
-
+def _macros(problem: Problem, tiling: Tiling, groups: int) -> dict[str, Any]:
+    """Return the macros that both kernels need. A pixel's channels are shared among `groups` threads."""
+    inner = problem.source.inner
     # What divides the offset of every run's first element, on each side.
     small_step = tiling.run_x * inner if groups == 1 else tiling.channels
     big_step = small_step * problem.across.stride if groups == 1 else tiling.channels
@@ -127,11 +124,10 @@ def plan(problem: Problem, tiling: Tiling) -> Plan:
     if tiling.bands:
         steps[across_first(problem)] = tiling.flat_width
     in_width, out_width = problem.access_widths(*steps)
-
-    defines: dict[str, int | str] = {
-        "ELEMENT": FLOAT_TYPES[operands.dtype.name],
+    return {
+        "ELEMENT": problem.dtype,
         "BACKWARD": problem.backward,
-        "BLEND": operands.blend,
+        "BLEND": problem.blends,
         "TILED": tiling.bands > 0,
         "CHANNELS": tiling.channels,
         "INNER": inner if groups == 1 else 0,
@@ -139,28 +135,67 @@ def plan(problem: Problem, tiling: Tiling) -> Plan:
         "OUT_WIDTH": out_width,
         "AHEAD": tiling.ahead,
         "RESIDENT_BLOCKS": tiling.resident_blocks,
-        "WIDE_INDEX": needs_wide_index(bands * runs * groups),
-        **_axis_defines("Y", problem.down, tiling.run_y),
-        **_axis_defines("X", problem.across, tiling.run_x),
+        **_axis_macros("Y", problem.down, tiling.run_y),
+        **_axis_macros("X", problem.across, tiling.run_x),
     }
-    geometry = struct.pack("=5i4x", source.rows, source.length, result.rows, result.length, inner)
-    geometry += divisor(groups) + divisor(tiling.strip_runs or runs) + divisor(row_runs)
-    down = weights.pack(problem.down, problem.big.rows, sums)
-    across = weights.pack(problem.across, problem.big.columns, sums)
-    arguments = (IN, OUT, ALPHA, BETA, down, across, geometry)
 
+
+def plan(p: Planner, problem: Problem, tiling: Tiling, source: Buffer, result: Buffer) -> None:
+    inner = problem.source.inner
+    row_runs, runs = count_runs(problem, tiling.run_y, tiling.run_x)
+    bands, groups = problem.source.outer * row_runs, (tiling.slice or inner) // tiling.channels
+    items = bands * runs * groups
+    macros = _macros(problem, tiling, groups) | {"WIDE_INDEX": needs_wide_index(items)}
+    arguments: dict[str, Any] = {
+        "in": source,
+        "out": result,
+        "blend": p.blend,
+        "down": weights.struct(problem.down, problem.big.rows),
+        "across": weights.struct(problem.across, problem.big.columns),
+        "g": {
+            "in_rows": problem.source.rows,
+            "in_length": problem.source.length,
+            "out_rows": problem.result.rows,
+            "out_length": problem.result.length,
+            "inner": inner,
+            "groups": divisor(groups),
+            "runs": divisor(tiling.strip_runs or runs),
+            "row_runs": divisor(row_runs),
+        },
+    }
     if not tiling.bands:
-        code, items = Source.of("gaussian_pool.cu", defines), bands * runs * groups
-        blocks = ceil_div(items, tiling.threads)
-        return Plan((Launch(code, "pool_direct", blocks, tiling.threads, (*arguments, items)),))
+        code = p.source("pooling/gaussian_pool.cu", **macros)
+        p.launch(
+            code, "pool_direct", grid=ceil_div(items, tiling.threads), block=tiling.threads, items=items, **arguments
+        )
+        return
 
-    defines |= {"FLAT_WIDTH": tiling.flat_width, "STAGED_IN": tiling.staged_in, "STAGED_OUT": tiling.staged_out}
-    defines |= {"ACROSS_FIRST": across_first(problem), "SLICE": tiling.slice}
-    defines["SHARED_WIDTH"] = _shared_width(problem, tiling)
-    shape, strips = tile_shape(problem, tiling), ceil_div(runs, tiling.strip_runs)
-    slices = ceil_div(inner, tiling.slice or inner)
-    tile = struct.pack("=3i4x", tiling.bands, shape.pitch, shape.margin)
-    tile += divisor(slices) + divisor(strips) + divisor(shape.vectors)
-    code, blocks = Source.of("gaussian_pool.cu", defines), slices * strips * ceil_div(bands, tiling.bands)
-    shared = tiling.bands * shape.band_bytes
-    return Plan((Launch(code, "pool_tiled", blocks, tiling.threads, (*arguments, bands, tile), shared),))
+    code = p.source(
+        "pooling/gaussian_pool.cu",
+        FLAT_WIDTH=tiling.flat_width,
+        SHARED_WIDTH=_shared_width(problem, tiling),
+        STAGED_IN=tiling.staged_in,
+        STAGED_OUT=tiling.staged_out,
+        ACROSS_FIRST=across_first(problem),
+        SLICE=tiling.slice,
+        **macros,
+    )
+    shape = tile_shape(problem, tiling)
+    strips, slices = ceil_div(runs, tiling.strip_runs), ceil_div(inner, tiling.slice or inner)
+    p.launch(
+        code,
+        "pool_tiled",
+        grid=slices * strips * ceil_div(bands, tiling.bands),
+        block=tiling.threads,
+        shared_bytes=tiling.bands * shape.band_bytes,
+        all_bands=bands,
+        tile={
+            "bands": tiling.bands,
+            "pitch": shape.pitch,
+            "margin": shape.margin,
+            "slices": divisor(slices),
+            "strips": divisor(strips),
+            "vectors": divisor(shape.vectors),
+        },
+        **arguments,
+    )

@@ -1,57 +1,64 @@
-"""Plans for cuda/gaussian_pool_general.cu, which takes any window and any size."""
+"""Plans for cuda/pooling/gaussian_pool_general.cu, which takes any window and any size."""
 
 import numpy as np
 
-from pycudaops.core.elements import FLOAT_TYPES, DType, sum_type
-from pycudaops.core.magic import divisor
-from pycudaops.core.plan import Launch, Plan, Slot, Source, ceil_div, needs_wide_index, round_up
-from pycudaops.layers.image import ALPHA, BETA, IN, OUT
-from pycudaops.layers.pooling.definition import PADDING_MODES, AxisFilter
+from pycudaops.extend import Buffer, Planner, accumulator_type, ceil_div, divisor, needs_wide_index, round_up
 from pycudaops.layers.pooling.problem import Problem
+from pycudaops.layers.pooling.reference import AxisFilter
 
-_MIDDLE, _TAPS = Slot(4), Slot(5)
-_TAP_CHUNK = 256
+_TAP_CHUNK = 256  # Taps reach the device as the arguments of launches, this many at a time.
 _THREADS = 256
 
 
-def plan(problem: Problem) -> Plan:
+def plan(p: Planner, problem: Problem, source: Buffer, result: Buffer) -> None:
     """Filter down and then across, or the reverse backward, through scratch of the small side's rows at full width."""
-    big, small, dtype, sums = (problem.big, problem.small, problem.operands.dtype, sum_type(problem.operands.dtype))
-    middle = big._replace(rows=small.rows)
+    big, small, accumulator = problem.big, problem.small, accumulator_type(problem.dtype)
     longest = max(len(problem.down.taps), len(problem.across.taps))
+    middle = p.scratch(big._replace(rows=small.rows), accumulator)
+    taps = p.scratch(round_up(longest, _TAP_CHUNK), accumulator)
     # Reflection steps through padded positions by twice the side.
     wide = needs_wide_index(big.size, middle.size, small.size, 4 * (max(big.rows, big.columns) + longest))
 
-    def along(
-        axis: AxisFilter, outer: int, pixels: int, inner: int, source: tuple[Slot, DType], result: tuple[Slot, DType]
-    ) -> list[Launch]:
+    def filter_axis(axis: AxisFilter, pixels: int, inner: int, given: Buffer, out: Buffer) -> None:
+        if not out.size:
+            return
+        code = p.source(
+            "pooling/gaussian_pool_general.cu",
+            IN_ELEMENT=given.dtype,
+            OUT_ELEMENT=out.dtype,
+            BACKWARD=problem.backward,
+            BLEND=p.blends and out is result,
+            MODE=axis.mode,
+            TAP_CHUNK=_TAP_CHUNK,
+            WIDE_INDEX=wide,
+        )
+        chunks = np.resize(axis.taps, (ceil_div(len(axis.taps), _TAP_CHUNK), _TAP_CHUNK))
+        for i, chunk in enumerate(chunks):
+            p.launch(
+                code, "upload_taps", grid=1, block=_TAP_CHUNK, taps=taps, chunk={"at": chunk}, start=i * _TAP_CHUNK
+            )
         windows = axis.windows(pixels)
-        length = pixels if problem.backward else windows
-        items = outer * length * inner
-        if not items:
-            return []
-        defines: dict[str, int | str] = {
-            "IN_ELEMENT": FLOAT_TYPES[source[1].name],
-            "OUT_ELEMENT": FLOAT_TYPES[result[1].name],
-            "BACKWARD": problem.backward,
-            "BLEND": problem.operands.blend and result[0] == OUT,
-            "MODE": list(PADDING_MODES).index(axis.mode),
-            "TAP_CHUNK": _TAP_CHUNK,
-            "WIDE_INDEX": wide,
-        }
-        code = Source.of("gaussian_pool_general.cu", defines)
-        taps = np.resize(np.array(axis.taps, sums), round_up(len(axis.taps), _TAP_CHUNK))
-        uploads = [
-            Launch(code, "upload_taps", 1, _TAP_CHUNK, (_TAPS, taps[start : start + _TAP_CHUNK].tobytes(), start))
-            for start in range(0, len(taps), _TAP_CHUNK)
-        ]
-        stride = min(axis.stride, pixels + axis.before + axis.after)  # Any longer stride also leaves one window.
-        arguments = (source[0], result[0], _TAPS, ALPHA, BETA, items, divisor(inner), divisor(length))
-        sizes = (pixels, windows, len(axis.taps), stride, axis.before, axis.after)
-        return [*uploads, Launch(code, "pool_axis", ceil_div(items, _THREADS), _THREADS, arguments + sizes)]
+        p.launch(
+            code,
+            "pool_axis",
+            grid=ceil_div(out.size, _THREADS),
+            block=_THREADS,
+            in_=given,
+            out=out,
+            taps=taps,
+            blend=p.blend,
+            items=out.size,
+            inner=divisor(inner),
+            out_length=divisor(pixels if problem.backward else windows),
+            pixels=pixels,
+            windows=windows,
+            window=len(axis.taps),
+            stride=min(axis.stride, pixels + axis.before + axis.after),  # Any longer stride also leaves one window.
+            before=axis.before,
+            after=axis.after,
+        )
 
-    down = (problem.down, big.outer, big.rows, big.length)
-    across = (problem.across, big.outer * small.rows, big.columns, big.inner)
+    down, across = (problem.down, big.rows, big.length), (problem.across, big.columns, big.inner)
     first, second = (across, down) if problem.backward else (down, across)
-    launches = along(*first, (IN, dtype), (_MIDDLE, sums)) + along(*second, (_MIDDLE, sums), (OUT, dtype))
-    return Plan(tuple(launches), (middle.size * sums.itemsize, round_up(longest, _TAP_CHUNK) * sums.itemsize))
+    filter_axis(*first, source, middle)
+    filter_axis(*second, middle, result)

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from pycudaops.core.plan import vector_width
-from pycudaops.layers.base import Operands
+from pycudaops.core.elements import DType
+from pycudaops.extend import vector_width
 from pycudaops.layers.image import Images
-from pycudaops.layers.pooling.definition import AxisFilter
+from pycudaops.layers.pooling.reference import AxisFilter
 
 
 class Problem(NamedTuple):
@@ -14,7 +14,10 @@ class Problem(NamedTuple):
     backward: bool
     source: Images
     result: Images
-    operands: Operands
+    dtype: DType
+    alignments: tuple[int, int]  # of the source and the result
+    blends: bool
+    shared_bytes: int  # the most that a block can have
 
     @property
     def big(self) -> Images:
@@ -28,6 +31,6 @@ class Problem(NamedTuple):
 
     def access_widths(self, in_step: int, out_step: int) -> tuple[int, int]:
         """Return the most elements in one access to rows of the input, and of the output, that divide each step."""
-        itemsize, (in_alignment, out_alignment) = self.operands.dtype.itemsize, self.operands.alignments
+        itemsize, (in_alignment, out_alignment) = self.dtype.itemsize, self.alignments
         in_width = vector_width(itemsize, in_alignment, self.source.length, in_step)
         return in_width, vector_width(itemsize, out_alignment, self.result.length, out_step)

@@ -1,41 +1,96 @@
-"""Chooses a kernel of cuda/gaussian_pool.cu and its tiling, by rules fitted to timings on an H100.
+"""What is fastest in cuda/pooling/gaussian_pool.cu, as timed on an H100. fitting.py says what is legal.
 
-The rules look at windows, strides and alignment, and at sides only to avoid part-filled runs and blocks. That keeps
-the number of compilations small when shapes change. scripts/sweep.py times them on many shapes.
+The direct kernel is always legal, and any run in these tables gives the same result. They look at windows, strides and
+alignment, and at sides only to avoid part-filled runs and blocks, which keeps compilations few when shapes change.
+scripts/sweep.py times them on many shapes.
 """
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from math import gcd
+from functools import lru_cache
+from math import gcd, inf
+from typing import TypeVar
 
-from pycudaops.core.plan import ceil_div, round_up, vector_width
+from pycudaops.extend import ceil_div, round_up, vector_width
 from pycudaops.layers.pooling import weights
-from pycudaops.layers.pooling.fast import Tiling, across_first, count_runs, inputs_per_run, tile_shape
+from pycudaops.layers.pooling.fast import Tiling, across_first, count_runs, inputs_per_run
+from pycudaops.layers.pooling.fitting import fit
 from pycudaops.layers.pooling.problem import Problem
+
+_T = TypeVar("_T")
 
 _SECTOR_BYTES = 32
 _SLICE = 32  # channels
 _SMALL_MAP = 5  # windows down a map that makes one band
-_MAX_THREADS = 256
+
+# A run is the windows that one thread makes along an axis. Each table has a column for each class of stride.
+# fmt: off
+_DIRECT_RUN_Y = {  # Each entry maps the most overlap that a run suits to that run.
+    #            stride 1        2                 3 or 4            5 or more
+    "forward":  ({3: 4, inf: 8}, {1.5: 2, inf: 4}, {inf: 2},         {inf: 1}),
+    "backward": ({3: 4, inf: 8}, {1.5: 1, inf: 2}, {2.5: 1, inf: 2}, {2.5: 1, inf: 2}),
+}
+_DIRECT_RUN_X = {  # by the channels that a thread has
+    1: (2, 2, 2, 1),
+    2: (2, 1, 1, 1),
+    4: (2, 1, 1, 1),
+}
+_SLICED_RUN_X = {  # by the channels that a thread has
+    1: (4, 4, 4, 4),
+    2: (4, 2, 2, 2),
+    4: (2, 1, 1, 1),
+}
+_WHOLE_RUN_X = {  # Runs make vectors in shared memory, but long ones put a warp's narrow stores far apart.
+    "one channel, vector stores":  (4, 2, 1, 1),
+    "one channel":                 (2, 2, 1, 1),
+    "few channels, single stores": (1, 1, 1, 1),
+    "other":                       (2, 2, 1, 1),
+}
+_TILED_RUNS_Y = {  # Of the runs in an entry, the one that goes through the fewest rows is taken.
+    #                                 stride 1     2               3 or 4     5 or more
+    "slices of whole cache lines":   ((8,),        (4,),           (4,),      (1,)),
+    "slices of 2-byte elements":     ((8, 14),     (4, 7),         (4,),      (1,)),
+    "slices":                        ((8,),        (4, 7),         (4,),      (1,)),
+    # With many channels, room in the tile is better spent on columns.
+    "many channels, vectors":        ((8,),        (4,),           (2,),      (1,)),
+    "many channels, single loads":   ((8,),        (7,),           (4,),      (1,)),
+    # Narrow accesses need more rows to make up for the index arithmetic.
+    "single loads":                  ((7, 10, 14), (4, 7, 10, 14), (2, 4, 7), (2,)),
+    "staged input":                  ((7, 14),     (4, 7),         (2, 4),    (1,)),
+    "vectors, small overlap":        ((4, 8),      (4, 7),         (2, 4),    (1,)),
+    "vectors":                       ((7, 8),      (4, 7),         (2, 4),    (1,)),
+}
+# fmt: on
 
 
+def _by_stride(row: Sequence[_T], stride: int) -> _T:
+    return row[bisect_right((2, 3, 5), stride)]
+
+
+def _first(*rules: tuple[bool, _T], otherwise: _T) -> _T:
+    """Return the choice beside the first condition that holds."""
+    return next((choice for holds, choice in rules if holds), otherwise)
+
+
+@lru_cache(maxsize=1024)
 def choose(problem: Problem) -> Tiling:
-    itemsize, inner = problem.operands.dtype.itemsize, problem.big.inner
+    itemsize, inner = problem.dtype.itemsize, problem.big.inner
     vectors = inner >= 8 and _channel_width(problem) * itemsize >= 8
     if across_first(problem):
         # The direct kernel is the faster if a warp's stores fill whole sectors of memory.
         whole_sectors = vectors and inner * itemsize % _SECTOR_BYTES == 0
-        return (None if whole_sectors else _tiled(problem)) or _direct(problem)
-    # The direct kernel loads a pixel once for each window across that holds it, and the tiled one only once.
-    if vectors and (_overlap(problem) <= 2 or max(map(weights.tap_count, (problem.down, problem.across))) <= 3):
-        return _direct(problem)
-    whole = None if vectors and inner > _SLICE else _tiled(problem)
-    return whole or (_sliced(problem) if inner > 4 else None) or _direct(problem)
+        ranking = [] if whole_sectors else [_staged, _whole]
+    elif vectors and (_overlap(problem) <= 2 or max(map(weights.tap_count, (problem.down, problem.across))) <= 3):
+        ranking = []  # The direct kernel loads a pixel once for each window across that holds it, which is seldom here.
+    elif vectors and inner > _SLICE:
+        ranking = [_sliced]
+    else:
+        ranking = [_staged, _whole, _sliced] if inner > 4 else [_staged, _whole]
+    return next(filter(None, (kind(problem) for kind in ranking)), None) or _direct(problem)
 
 
 def _channel_width(problem: Problem) -> int:
-    operands = problem.operands
-    return vector_width(operands.dtype.itemsize, min(operands.alignments), problem.big.inner, 4)
+    return vector_width(problem.dtype.itemsize, min(problem.alignments), problem.big.inner, 4)
 
 
 def _overlap(problem: Problem) -> float:
@@ -43,8 +98,7 @@ def _overlap(problem: Problem) -> float:
     return max(weights.tap_count(axis) / axis.stride for axis in (problem.down, problem.across))
 
 
-def _run_y(problem: Problem, by_stride: Sequence[Sequence[int]]) -> int:
-    """Pick from the runs for a stride of 1, of 2, up to 4, and beyond: the one that goes through the fewest rows."""
+def _tiled_run_y(problem: Problem, situation: str) -> int:
     down = problem.down
 
     def rows(run: int) -> int:
@@ -52,42 +106,36 @@ def _run_y(problem: Problem, by_stride: Sequence[Sequence[int]]) -> int:
         each = inputs_per_run(down, run, problem.backward) + run * down.stride + setting_up
         return count_runs(problem, run, 1)[0] * each
 
-    return min(by_stride[bisect_right((2, 3, 5), down.stride)], key=rows)
+    return min(_by_stride(_TILED_RUNS_Y[situation], down.stride), key=rows)
 
 
 def _direct(problem: Problem) -> Tiling:
     overlap, channels, stride = _overlap(problem), _channel_width(problem), problem.down.stride
-    run_x = 2 if problem.across.stride == 1 or (channels == 1 and problem.across.stride <= 4) else 1
-    if stride == 1:
-        run_y = 4 if overlap <= 3 else 8
-    elif problem.backward:
-        run_y = 2 if overlap > 2.5 or (stride == 2 and overlap > 1.5) else 1
-    else:
-        run_y = 1 if stride > 4 else 4 if stride == 2 and overlap > 1.5 else 2
+    run_x = _by_stride(_DIRECT_RUN_X[channels], problem.across.stride)
+    by_overlap = _by_stride(_DIRECT_RUN_Y["backward" if problem.backward else "forward"], stride)
+    run_y = next(run for most, run in by_overlap.items() if overlap <= most)
     # The loads in flight are in registers, and wide elements under large windows need more than 128 of them.
-    row_bytes = inputs_per_run(problem.across, run_x, problem.backward) * channels * problem.operands.dtype.itemsize
+    row_bytes = inputs_per_run(problem.across, run_x, problem.backward) * channels * problem.dtype.itemsize
     ahead = 1 if stride == 1 and overlap > 3 else 3
     return Tiling(channels, run_y, run_x, ahead, resident_blocks=1 if row_bytes > 80 else 2)
 
 
 def _sliced(problem: Problem) -> Tiling | None:
-    inner, width, itemsize = problem.big.inner, _channel_width(problem), problem.operands.dtype.itemsize
-    runs: list[tuple[int, ...]]
-    run_x = 4 // width if problem.across.stride > 1 else 2 if width == 4 else 4
-    if itemsize == 2 and problem.down.stride > 1 and inner % (2 * _SLICE) == 0 and problem.operands.alignments[0] == 16:
-        depth, flat_width, runs = 2 * _SLICE, 8, [(8,), (4,), (4,), (1,)]  # Whole cache lines, where the tile has room.
+    """A tile holds some of the channels."""
+    inner, width, itemsize = problem.big.inner, _channel_width(problem), problem.dtype.itemsize
+    if itemsize == 2 and problem.down.stride > 1 and inner % (2 * _SLICE) == 0 and problem.alignments[0] == 16:
+        situation, depth, flat_width = "slices of whole cache lines", 2 * _SLICE, 8
     else:
+        situation = "slices of 2-byte elements" if itemsize == 2 else "slices"
         depth, flat_width = round_up(ceil_div(inner, ceil_div(inner, _SLICE)), 4), width
-        runs = [(8, 14) if itemsize == 2 else (8,), (4, 7), (4,), (1,)]
-    run_y = _run_y(problem, runs)
+    run_y, run_x = _tiled_run_y(problem, situation), _by_stride(_SLICED_RUN_X[width], problem.across.stride)
     tiling = Tiling(width, run_y, run_x, ahead=12, resident_blocks=3, flat_width=flat_width, slice=depth)
-    return _fit(problem, tiling, budget=72 * 1024)
+    return fit(problem, tiling, budget=72 * 1024)
 
 
-def _tiled(problem: Problem) -> Tiling | None:
-    """Return a tiling that holds all the channels, or None if no useful one fits in shared memory."""
-    # Staging costs a pass through shared memory, which pays only where narrow accesses are much of the work.
-    (in_width, out_width), itemsize = problem.access_widths(4, 4), problem.operands.dtype.itemsize
+def _staged(problem: Problem) -> Tiling | None:
+    """Staging costs a pass through shared memory, which pays only where narrow accesses are much of the work."""
+    (in_width, out_width), itemsize = problem.access_widths(4, 4), problem.dtype.itemsize
     unit_stride, row_bytes = problem.across.stride == 1, problem.result.length * itemsize
     stage_in = itemsize == 2 and in_width < (4 if unit_stride else 2)
     if across_first(problem):
@@ -97,13 +145,29 @@ def _tiled(problem: Problem) -> Tiling | None:
         stage_out = unit_stride and (out_width < 4 if stage_in else out_width == 1 < in_width)
         # Single elements of rows shorter than a sector reach the cache as a request for each row.
         stage_out |= itemsize == 2 and out_width == 1 and row_bytes < _SECTOR_BYTES and problem.across.stride <= 3
-    stage_out &= not problem.operands.blend  # Blending needs the sums before they are rounded.
-    staged = _whole(problem, stage_in, stage_out) if stage_in or stage_out else None
-    return staged or _whole(problem, False, False)
+    stage_out &= not problem.blends  # Blending needs the sums before they are rounded.
+    return _whole(problem, stage_in, stage_out) if stage_in or stage_out else None
 
 
-def _whole(problem: Problem, stage_in: bool, stage_out: bool) -> Tiling | None:
-    inner, stride, overlap = problem.big.inner, problem.across.stride, _overlap(problem)
+def _whole_run_x(problem: Problem, channels: int, out_width: int) -> int:
+    inner, stride = problem.big.inner, problem.across.stride
+    if across_first(problem):
+        row = (1, 2, 4 // gcd(4, stride * channels), 1)  # A run's pixels should make whole vectors.
+    else:
+        situation = _first(
+            (inner == 1 and out_width == 4, "one channel, vector stores"),
+            (inner == 1, "one channel"),
+            (inner <= 8 and out_width == 1, "few channels, single stores"),
+            otherwise="other",
+        )
+        row = _WHOLE_RUN_X[situation]
+    one_of_many_channels = channels == 1 and inner > 8 and stride <= 4
+    return _by_stride(row, stride) * (2 if one_of_many_channels else 1)
+
+
+def _whole(problem: Problem, stage_in: bool = False, stage_out: bool = False) -> Tiling | None:
+    """A tile holds all the channels."""
+    inner, overlap = problem.big.inner, _overlap(problem)
     in_width, out_width = problem.access_widths(4, 4)
     in_width, out_width = 4 if stage_in else in_width, 4 if stage_out else out_width
     flat_width = out_width if across_first(problem) else in_width
@@ -111,63 +175,24 @@ def _whole(problem: Problem, stage_in: bool, stage_out: bool) -> Tiling | None:
     together = inner <= 4 and min(out_width, flat_width) > 1 and not (across_first(problem) and inner == 3)
     channels = inner if together else _channel_width(problem)
 
-    # Runs across make vectors in shared memory, but not so long that a warp's narrow stores lie far apart.
-    if across_first(problem):
-        run_x = 2 if stride == 2 else 4 // gcd(4, stride * channels) if stride <= 4 else 1
-    elif inner == 1:
-        run_x = 1 if stride > 2 else 4 if stride == 1 and out_width == 4 else 2
-    else:
-        run_x = 2 if stride <= 2 and (out_width > 1 or inner > 8) else 1
-    if channels == 1 and inner > 8 and stride <= 4:
-        run_x *= 2
-
-    runs: list[tuple[int, ...]]
-    if inner > 4:  # Room in the tile is better spent on columns.
-        runs = [(8,), (4,), (2,), (1,)] if flat_width > 1 else [(8,), (7,), (4,), (1,)]
-    elif flat_width == 1:  # Narrow accesses need more rows to make up for the index arithmetic.
-        runs = [(7, 10, 14), (4, 7, 10, 14), (2, 4, 7), (2,)]
-    else:
-        runs = [(7, 14) if stage_in else (4, 8) if overlap <= 3 else (7, 8), (4, 7), (2, 4), (1,)]
-
-    ahead = 3 if stage_in else 6 if across_first(problem) else 12 if flat_width > 1 else 24
-    roomy = channels > 1 or problem.operands.dtype.itemsize == 8 or weights.reach(problem.down) > 0
-    resident_blocks = 2 if roomy else 4 if overlap <= 2 or flat_width == 1 or stage_in else 3
+    situation = _first(
+        (inner > 4 and flat_width > 1, "many channels, vectors"),
+        (inner > 4, "many channels, single loads"),
+        (flat_width == 1, "single loads"),
+        (stage_in, "staged input"),
+        (overlap <= 3, "vectors, small overlap"),
+        otherwise="vectors",
+    )
     windows_down, _ = count_runs(problem, 1, 1)
-    run_y = windows_down if inner <= 4 and windows_down <= _SMALL_MAP else _run_y(problem, runs)
-    tiling = Tiling(channels, run_y, run_x, ahead, resident_blocks, flat_width=flat_width)
-    return _fit(problem, tiling._replace(staged_in=stage_in, staged_out=stage_out), budget=48 * 1024)
-
-
-def _fit(problem: Problem, tiling: Tiling, budget: int) -> Tiling | None:
-    """Choose the strip, bands and threads, so that each thread has one vector to filter down and few are idle."""
-    budget = min(budget, problem.operands.limits.shared_bytes)
-    _, runs = count_runs(problem, tiling.run_y, tiling.run_x)
-
-    def fits(strip_runs: int) -> bool:
-        shape = tile_shape(problem, tiling._replace(strip_runs=strip_runs))
-        return shape.band_bytes <= budget and shape.vectors <= _MAX_THREADS
-
-    strip_runs = runs
-    if not (tiling.staged_in or tiling.staged_out or fits(runs)):
-        step = tiling.run_x * problem.across.stride * (tiling.slice or problem.big.inner)
-        unit = tiling.flat_width // gcd(tiling.flat_width, step)  # Strips start at whole vectors.
-        # A strip of fewer windows would mostly read its overlap with its neighbours.
-        most = round_up(ceil_div(2 * ceil_div(len(problem.across.taps), problem.across.stride), tiling.run_x), unit)
-        while fits(most + unit):
-            most += unit
-        strip_runs = round_up(ceil_div(runs, ceil_div(runs, most)), unit)
-    tiling = tiling._replace(strip_runs=strip_runs)
-    shape = tile_shape(problem, tiling)
-    if shape.band_bytes > budget:
-        return None
-
-    def threads(bands: int) -> int:
-        vectors = bands * shape.vectors
-        return round_up(ceil_div(vectors, ceil_div(vectors, _MAX_THREADS)), 32)
-
-    def merit(bands: int) -> float:
-        busy = bands * shape.vectors / round_up(bands * shape.vectors, max(threads(bands), 96))
-        return busy - threads(bands) / 2000  # Smaller blocks wait less at their barriers.
-
-    bands = max(range(1, min(budget // shape.band_bytes, max(_MAX_THREADS // shape.vectors, 1)) + 1), key=merit)
-    return tiling._replace(bands=bands, threads=threads(bands))
+    needs_registers = channels > 1 or problem.dtype.itemsize == 8 or weights.reach(problem.down) > 0
+    tiling = Tiling(
+        channels,
+        run_y=windows_down if inner <= 4 and windows_down <= _SMALL_MAP else _tiled_run_y(problem, situation),
+        run_x=_whole_run_x(problem, channels, out_width),
+        ahead=_first((stage_in, 3), (across_first(problem), 6), (flat_width > 1, 12), otherwise=24),
+        resident_blocks=_first((needs_registers, 2), (overlap <= 2 or flat_width == 1 or stage_in, 4), otherwise=3),
+        flat_width=flat_width,
+        staged_in=stage_in,
+        staged_out=stage_out,
+    )
+    return fit(problem, tiling, budget=48 * 1024)

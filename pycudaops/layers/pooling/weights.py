@@ -1,12 +1,11 @@
-"""Folds padding into the weights of the windows at each end of an axis, for cuda/include/filter.cuh."""
+"""Folds padding into the weights of the windows at each end of an axis, for cuda/pooling/filter.cuh."""
 
-import struct
+from typing import Any
 
 import numpy as np
 
-from pycudaops.core.elements import DType
-from pycudaops.core.plan import ceil_div
-from pycudaops.layers.pooling.definition import AxisFilter
+from pycudaops.extend import ceil_div
+from pycudaops.layers.pooling.reference import AxisFilter
 
 
 def edge(axis: AxisFilter) -> int:
@@ -33,7 +32,7 @@ def _pixel_at(position: int, pixels: int, mode: str) -> int:
     return min(position % period, -position % period)
 
 
-def pack(axis: AxisFilter, pixels: int, sums: DType) -> bytes:
+def struct(axis: AxisFilter, pixels: int) -> dict[str, Any]:
     """Return the kernels' `Weights` struct for an axis of `pixels`."""
     ends, windows = edge(axis), axis.windows(pixels)
     last_plain = max((pixels + axis.before - len(axis.taps)) // axis.stride, ends)
@@ -42,4 +41,4 @@ def pack(axis: AxisFilter, pixels: int, sums: DType) -> bytes:
         start = window * axis.stride - axis.before
         for tap, weight in enumerate(axis.taps if window < windows else ()):
             row[_pixel_at(start + tap, pixels, axis.mode) - start + reach(axis)] += weight
-    return table.astype(sums).tobytes() + struct.pack("=i", last_plain).ljust(sums.itemsize, b"\0")
+    return {"at": table, "last_plain": last_plain}

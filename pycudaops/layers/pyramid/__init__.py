@@ -1,1 +1,1 @@
-"""What `Aggregate` and `Backtrack` are made of: the geometry of a level, the NumPy definitions and the plans."""
+"""What `Aggregate` and `Backtrack` share: a level's geometry, its mathematics in NumPy, and the shape of blocks."""

@@ -1,16 +1,15 @@
 """How a block of the fast pyramid kernels covers a map: whole rows across, and groups of rows down."""
 
-import struct
 from collections.abc import Callable
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from pycudaops.core.elements import FLOAT_TYPES, DType, sum_type
-from pycudaops.core.magic import divisor
-from pycudaops.core.plan import VECTOR_BYTES, Limits, ceil_div, needs_wide_index, round_up
+from pycudaops.core.elements import DType
+from pycudaops.core.geometry import VECTOR_BYTES
+from pycudaops.core.plan import MAX_THREADS, Limits
+from pycudaops.extend import accumulator_type, ceil_div, divisor, needs_wide_index, round_up
 from pycudaops.layers.pyramid.level import Level
 
-_MAX_THREADS = 1024
 _REGISTERS = 65536  # in a multiprocessor
 
 
@@ -29,7 +28,7 @@ class Blocks(NamedTuple):
     groups: int
     threads: int
     shared_bytes: int
-    defines: dict[str, int | str]
+    macros: dict[str, Any]
 
 
 def counts_fit(level: Level) -> bool:
@@ -47,23 +46,27 @@ def arrange(
     tuning: Tuning, across: int, down: int, dtype: DType, limits: Limits, shared_bytes: Callable[[int], int]
 ) -> Blocks | None:
     """Choose the groups in a block for (`down`, `across`) cells, or return None if not even one fits."""
-    if across > _MAX_THREADS or shared_bytes(1) > limits.shared_bytes:
+    if across > MAX_THREADS or shared_bytes(1) > limits.shared_bytes:
         return None
 
     def lanes(groups: int) -> float:
         return ceil_div(down, groups * tuning.cells) * (round_up(groups * across, 32) + 16)
 
-    registers = tuning.registers * sum_type(dtype).itemsize // 4
+    registers = tuning.registers * accumulator_type(dtype).itemsize // 4
     room = limits.shared_bytes // max(_REGISTERS // (registers * tuning.threads), 1)
     groups = min((n for n in range(tuning.threads // across, 1, -1) if shared_bytes(n) <= room), key=lanes, default=1)
     threads = round_up(groups * across, 32)
     registers = min(registers, _REGISTERS // round_up(threads, 128) // 8 * 8)
-    defines: dict[str, int | str] = {"ELEMENT": FLOAT_TYPES[dtype.name], "CELLS": tuning.cells, "REGISTERS": registers}
-    return Blocks(groups, threads, shared_bytes(groups), defines)
+    macros = {"ELEMENT": dtype, "CELLS": tuning.cells, "REGISTERS": registers, "WIDE_INDEX": False}
+    return Blocks(groups, threads, shared_bytes(groups), macros)
 
 
-def pack_bands(level: Level, rows: int, groups: int, across: int, itemsize: int) -> bytes:
-    """Return the `Bands` of cuda/include/bands.cuh, for bands of `rows` in the lower maps."""
+def bands_struct(level: Level, rows: int, groups: int, across: int, itemsize: int) -> dict[str, Any]:
+    """Return the `Bands` of cuda/pyramid/bands.cuh, for bands of `rows` in the lower maps."""
     height, width = level.lower[2:]
-    sizes = struct.pack("=2i", groups, stage_bytes(rows + 3, width, itemsize))
-    return sizes + divisor(across) + divisor(ceil_div(height, rows))
+    return {
+        "groups": groups,
+        "stage_bytes": stage_bytes(rows + 3, width, itemsize),
+        "across": divisor(across),
+        "count": divisor(ceil_div(height, rows)),
+    }

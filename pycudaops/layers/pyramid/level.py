@@ -1,13 +1,17 @@
 """The geometry of one level of the pyramid."""
 
-import struct
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pycudaops.core.elements import Shape
-from pycudaops.core.plan import ceil_div
 
 AXES = ("H1", "W1", "H2", "W2")
+
+
+def shape_above(lower: Shape, number: int, pool: bool = True) -> Shape:
+    """Return the shape of level `number`, given that of the level below. Sizes may be symbolic."""
+    patches = (count + 1 if number == 1 else count for count in lower[:2])
+    return *patches, *((side + 1) // 2 if pool else side for side in lower[2:])
 
 
 class Level(NamedTuple):
@@ -21,11 +25,11 @@ class Level(NamedTuple):
 
     @classmethod
     def above(cls, lower: Shape, number: int, pool: bool = True) -> "Level":
-        patches, sides = lower[:2], tuple(ceil_div(side, 2 if pool else 1) for side in lower[2:])
+        upper = shape_above(lower, number, pool)
         if number == 1:
-            return cls(lower, (patches[0] + 1, patches[1] + 1, *sides), 0, 1, pool)
-        reach = min(2 ** min(number - 2, 62), max(*patches, 1))  # Any further is just as far outside the grid.
-        return cls(lower, (*patches, *sides), reach, reach, pool)
+            return cls(lower, upper, 0, 1, pool)
+        reach = min(2 ** min(number - 2, 62), max(*lower[:2], 1))  # Any further is just as far outside the grid.
+        return cls(lower, upper, reach, reach, pool)
 
     @property
     def children(self) -> list[Shape]:
@@ -42,6 +46,8 @@ class Level(NamedTuple):
         """The rows and columns of a lower map that can have a value: with pooling, those whose window is not empty."""
         return tuple(side // 2 + 1 if self.pool and side else side for side in self.lower[2:])
 
-    def pack(self, wide: bool) -> bytes:
-        """Return the `Level` of cuda/include/pyramid.cuh."""
-        return struct.pack("=10q" if wide else "=10i", *self.lower, *self.upper, self.a, self.b)
+    def struct(self) -> dict[str, Any]:
+        """Return the `Level` of cuda/pyramid/level.cuh."""
+        fields = "patch_rows", "patch_columns", "rows", "columns"
+        lower, upper = (dict(zip(fields, shape, strict=True)) for shape in (self.lower, self.upper))
+        return {"lower": lower, "upper": upper, "a": self.a, "b": self.b}

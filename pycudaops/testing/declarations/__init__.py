@@ -1,9 +1,9 @@
-"""One module for each layer, holding its `DECLARATION`. A new module is found by itself."""
+"""One module for each built-in layer, holding its `DECLARATION`. A new module is found by itself."""
 
 import importlib
 import pkgutil
 
-from pycudaops.testing.cases import Declaration
+from pycudaops.extend import Declaration
 
 
 def all_declarations() -> dict[str, Declaration]:

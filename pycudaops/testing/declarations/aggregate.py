@@ -1,4 +1,4 @@
-"""Aggregate's cases, bad calls and benchmark rows."""
+"""Aggregate's cases, bad calls and benchmarks."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from pycudaops.core.elements import Array, Shape
+from pycudaops.extend import BadCall, Benchmark, Case, Declaration, random_array
 from pycudaops.layers.aggregate import Aggregate
 from pycudaops.layers.pyramid.level import Level
-from pycudaops.testing.cases import BadCall, Case, Declaration, Row, random_array
+from pycudaops.testing.dice import Dice
 from pycudaops.testing.samples import Pattern, sample_patches
 from pycudaops.testing.volumes import below, benchmark_volumes, label, scores
 
@@ -69,6 +70,14 @@ def cases() -> Iterator[Case]:
     yield from both(Aggregate(1), (2, 2, 35, 900), "bfloat16", offset=3)
 
 
+def random_case(seed: int) -> Case:
+    dice = Dice(seed)
+    layer = Aggregate(dice.size(5), norm=dice.choice((0, 0.9, 1)), pool=dice.flag())
+    method, data = dice.method(), dice.choice(("ties", "awkward"))
+    options = {"weighted": dice.flag(), "offset": dice.offset(), **(dice.blend() if method == "bprop" else {})}
+    return aggregate_case(layer, method, dice.volume(), dice.dtype(), data, **options)
+
+
 _LOWER, _WEIGHTS = np.ones((2, 3, 4, 5), np.float32), np.ones((2, 3), np.float32)
 _UPPER = np.ones((3, 4, 2, 3), np.float32)
 
@@ -102,26 +111,28 @@ BAD_CALLS = [
 ]
 
 
-def rows_for(layer: Aggregate, shape: Shape, dtype: str) -> Iterator[Row]:
+def benchmarks_for(layer: Aggregate, shape: Shape, dtype: str) -> Iterator[Benchmark]:
     def make(rng: np.random.Generator, name: str, shape: Shape) -> Pattern:
         return Pattern.of(_weights(rng, shape) + 0.5) if name == "weights" else Pattern.random(rng, shape, dtype)
 
     sampler = partial(sample_patches, 2 ** (layer.level - 1))
     for method in ("fprop", "bprop"):
         case = _case(layer, method, shape, dtype, make, weighted=layer.level > 1)
-        yield Row(
+        yield Benchmark(
             f"level {layer.level}{'' if layer.pool else ' unpooled'} {label(shape, dtype)} {method}",
             case,
             sampler=sampler,
         )
 
 
-def rows() -> Iterator[Row]:
+def benchmarks() -> Iterator[Benchmark]:
     for level_0, dtype in benchmark_volumes():
-        yield from rows_for(Aggregate(1), level_0, dtype)
-        yield from rows_for(Aggregate(2), below(2, level_0), dtype)
-        yield from rows_for(Aggregate(2, pool=False), below(3, level_0), dtype)
+        yield from benchmarks_for(Aggregate(1), level_0, dtype)
+        yield from benchmarks_for(Aggregate(2), below(2, level_0), dtype)
+        yield from benchmarks_for(Aggregate(2, pool=False), below(3, level_0), dtype)
 
 
 TINY = [aggregate_case(Aggregate(2), method, (2, 2, 4, 4)) for method in ("fprop", "bprop")]
-DECLARATION = Declaration(Aggregate, cases, BAD_CALLS, rows, TINY)
+DECLARATION = Declaration(
+    Aggregate, cases, bad_calls=BAD_CALLS, random_case=random_case, benchmarks=benchmarks, tiny=TINY
+)

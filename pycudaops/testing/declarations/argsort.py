@@ -1,4 +1,4 @@
-"""Argsort's cases, bad calls and benchmark rows."""
+"""Argsort's cases, bad calls and benchmarks."""
 
 from collections.abc import Callable, Iterator
 from math import prod
@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from pycudaops.core.elements import Array, Shape
+from pycudaops.extend import BadCall, Benchmark, Case, Declaration, random_array
 from pycudaops.layers.argsort import Argsort
-from pycudaops.testing.cases import BadCall, Case, Declaration, Row, random_array
+from pycudaops.testing.dice import Dice
 
 _SPECIALS = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0]
 
@@ -115,6 +116,16 @@ def cases() -> Iterator[Case]:
     yield scatter_case(5, (3, 40), "bfloat16", "int64", alpha=2.0)
 
 
+def random_case(seed: int) -> Case:
+    dice = Dice(seed)
+    shape, dtype = dice.shape(100, 700_000, elements=700_000), dice.dtype()
+    k = dice.choice((None, dice.size(shape[1])))
+    if dice.flag():
+        return scatter_case(k, shape, dtype, dice.choice(("int32", "int64")), dice.offset(), **dice.blend())
+    data = dice.choice(("random", "awkward", *DATA))
+    return sort_case(Argsort(k, descending=dice.flag()), shape, dtype, data, dice.offset())
+
+
 _DY, _INDICES = np.ones((2, 3), np.float32), np.array([[2, 1, 0], [0, 1, 2]], np.int32)
 
 
@@ -145,7 +156,7 @@ BAD_CALLS = [
 BENCHMARKS = [(262144, 256, None), (16384, 4096, None), (2048, 32768, None), (64, 1048576, None), (4096, 32768, 64)]
 
 
-def rows_for(count: int, width: int, k: int | None, data: str = "random") -> Iterator[Row]:
+def benchmarks_for(count: int, width: int, k: int | None, data: str = "random") -> Iterator[Benchmark]:
     """The rows for both passes. A million elements or so repeat, which keeps the NumPy check short."""
     period = 1 << max(2**20 // width, 1).bit_length() - 1
     label, shape = f"{count}x{width}{'' if k is None else f' top {k}'} float32", (period, width)
@@ -158,15 +169,17 @@ def rows_for(count: int, width: int, k: int | None, data: str = "random") -> Ite
         return (lambda: dx.scatter_(1, wide, dy)) if k is None else lambda: dx.zero_().scatter_(1, wide, dy)
 
     layer = Argsort(k, descending=k is not None)
-    yield Row(f"{label} fprop", sort_case(layer, shape, data=data), count // period, {"eager": sort})
+    yield Benchmark(f"{label} fprop", sort_case(layer, shape, data=data), count // period, {"eager": sort})
     # Unchecked, as the layer's own indices are.
-    yield Row(f"{label} bprop", scatter_case(k, shape, check=False), count // period, {"eager": scatter})
+    yield Benchmark(f"{label} bprop", scatter_case(k, shape, check=False), count // period, {"eager": scatter})
 
 
-def rows() -> Iterator[Row]:
+def benchmarks() -> Iterator[Benchmark]:
     for benchmark in BENCHMARKS:
-        yield from rows_for(*benchmark)
+        yield from benchmarks_for(*benchmark)
 
 
 TINY = [sort_case(Argsort(), (2, 8)), scatter_case(None, (2, 8), check=False)]
-DECLARATION = Declaration(Argsort, cases, BAD_CALLS, rows, TINY)
+DECLARATION = Declaration(
+    Argsort, cases, bad_calls=BAD_CALLS, random_case=random_case, benchmarks=benchmarks, tiny=TINY
+)

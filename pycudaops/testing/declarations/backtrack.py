@@ -1,4 +1,4 @@
-"""Backtrack's cases, bad calls and benchmark rows."""
+"""Backtrack's cases, bad calls and benchmarks."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from pycudaops.core.elements import Array, Shape
+from pycudaops.extend import BadCall, Benchmark, Case, Declaration
 from pycudaops.layers.backtrack import Backtrack
 from pycudaops.layers.pyramid.level import Level
-from pycudaops.testing.cases import BadCall, Case, Declaration, Row
+from pycudaops.testing.dice import Dice
 from pycudaops.testing.samples import Pattern, sample_patches
 from pycudaops.testing.volumes import below, benchmark_volumes, label, scores
 
@@ -45,6 +46,12 @@ def cases() -> Iterator[Case]:
     yield backtrack_case(Backtrack(70), (2, 2, 5, 5))
 
 
+def random_case(seed: int) -> Case:
+    dice = Dice(seed)
+    layer = Backtrack(dice.size(5), exclude_borders=dice.flag())
+    return backtrack_case(layer, dice.volume(), dice.dtype(), dice.choice(("ties", "awkward")), dice.offset())
+
+
 _LOWER, _UPPER = np.ones((2, 3, 4, 5), np.float32), np.ones((3, 4, 2, 3), np.float32)
 
 
@@ -69,16 +76,23 @@ BAD_CALLS = [
 ]
 
 
-def row_for(level: int, shape: Shape, dtype: str) -> Row:
+def benchmark_for(level: int, shape: Shape, dtype: str) -> Benchmark:
     case = _case(Backtrack(level), shape, dtype, partial(Pattern.random, dtype=dtype))
-    return Row(f"level {level} {label(shape, dtype)}", case, sampler=partial(sample_patches, 2 ** (level - 1)))
+    return Benchmark(f"level {level} {label(shape, dtype)}", case, sampler=partial(sample_patches, 2 ** (level - 1)))
 
 
-def rows() -> Iterator[Row]:
+def benchmarks() -> Iterator[Benchmark]:
     for level_0, dtype in benchmark_volumes():
-        yield row_for(1, level_0, dtype)
-        top, *rest = (row_for(level, below(level, level_0), dtype) for level in range(7, 1, -1))
+        yield benchmark_for(1, level_0, dtype)
+        top, *rest = (benchmark_for(level, below(level, level_0), dtype) for level in range(7, 1, -1))
         yield replace(top, label=f"levels 7 to 2 above {label(level_0, dtype)}", following=rest)
 
 
-DECLARATION = Declaration(Backtrack, cases, BAD_CALLS, rows, [backtrack_case(Backtrack(2), (2, 2, 4, 4), data="ties")])
+DECLARATION = Declaration(
+    Backtrack,
+    cases,
+    bad_calls=BAD_CALLS,
+    random_case=random_case,
+    benchmarks=benchmarks,
+    tiny=[backtrack_case(Backtrack(2), (2, 2, 4, 4), data="ties")],
+)

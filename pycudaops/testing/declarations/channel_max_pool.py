@@ -1,4 +1,4 @@
-"""ChannelMaxPool's cases, bad calls and benchmark rows."""
+"""ChannelMaxPool's cases, bad calls and benchmarks."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from pycudaops.core.elements import Array, Shape
+from pycudaops.extend import BadCall, Benchmark, Case, Declaration, random_array
 from pycudaops.layers.channel_max_pool import ChannelMaxPool
-from pycudaops.testing.cases import BadCall, Case, Declaration, Row, random_array
+from pycudaops.testing.dice import Dice
 from pycudaops.testing.samples import Pattern, Sample
 from pycudaops.testing.volumes import benchmark_volumes, label, scores
 
@@ -28,7 +29,7 @@ def pool_case(layer: ChannelMaxPool, shape: Shape, dtype: str = "float32", data:
 
 
 def _indices(rng: np.random.Generator, layer: ChannelMaxPool, shape: Shape) -> Array:
-    cells = (shape[0], *layer._windows("x", shape).cells)
+    cells = (shape[0], *layer.op.windows(shape).cells)
     y, x = (layer.stride * cell + rng.integers(layer.kernel_size, size=cells) for cell in np.indices(cells)[1:])
     indices: Array = (rng.integers(shape[1], size=cells) * shape[2] + y) * shape[3] + x
     return indices
@@ -80,6 +81,15 @@ def cases() -> Iterator[Case]:
     yield unpool_case(blocks, (0, 3, 4, 4))
 
 
+def random_case(seed: int) -> Case:
+    dice = Dice(seed)
+    shape, dtype = dice.shape(4, 500, 60, 900), dice.dtype()
+    layer = ChannelMaxPool(dice.size(min(*shape[2:], 7)), dice.size(5))
+    if dice.flag():
+        return pool_case(layer, shape, dtype, dice.choice(("ties", "awkward")), dice.offset())
+    return unpool_case(layer, shape, dtype, dice.choice(("int32", "int64")), dice.offset(), **dice.blend())
+
+
 _X, _DY, _INDICES = np.ones((1, 2, 4, 4), np.float32), np.ones((1, 2, 2), np.float32), np.array([[[0, 2], [8, 31]]])
 
 
@@ -110,7 +120,7 @@ BAD_CALLS = [
 
 def _sample_cells(case: Case, inputs: Sequence[Pattern]) -> Iterator[Sample]:
     (x,), size, stride = inputs, case.layer.kernel_size, case.layer.stride
-    counts = (x.shape[0], *case.layer._windows("x", x.shape).cells)
+    counts = (x.shape[0], *case.layer.op.windows(x.shape).cells)
     for b, row, column in product(*({0, count // 2, count - 1} for count in counts)):
         top, left = row * stride, column * stride
         window = x.crop(slice(b, b + 1), slice(None), slice(top, top + size), slice(left, left + size))
@@ -130,7 +140,7 @@ def _sample_channels(case: Case, inputs: Sequence[Pattern]) -> Iterator[Sample]:
         yield Sample(0, (batch - 1, c), plane)
 
 
-def rows_for(layer: ChannelMaxPool, shape: Shape, dtype: str) -> Iterator[Row]:
+def benchmarks_for(layer: ChannelMaxPool, shape: Shape, dtype: str) -> Iterator[Benchmark]:
     def forward(rng: np.random.Generator) -> list[Pattern]:
         return [Pattern.random(rng, shape, dtype)]
 
@@ -139,18 +149,20 @@ def rows_for(layer: ChannelMaxPool, shape: Shape, dtype: str) -> Iterator[Row]:
         return [Pattern.random(rng, indices.shape, dtype), Pattern.of(indices)]
 
     text = f"{layer.kernel_size}/{layer.stride} {label(shape, dtype)}"
-    yield Row(
+    yield Benchmark(
         f"{text} fprop", Case(layer, "fprop", text, forward, {"inference": True}, exact=True), sampler=_sample_cells
     )
     # Unchecked, as the layer's own indices are.
     case = Case(layer, "bprop", text, backward, {"check": False, "input_shape": shape}, named=("indices",))
-    yield Row(f"{text} bprop", case, sampler=_sample_channels)
+    yield Benchmark(f"{text} bprop", case, sampler=_sample_channels)
 
 
-def rows() -> Iterator[Row]:
+def benchmarks() -> Iterator[Benchmark]:
     for (patch_rows, patch_columns, *sides), dtype in benchmark_volumes():
-        yield from rows_for(ChannelMaxPool(4), (1, patch_rows * patch_columns, *sides), dtype)
+        yield from benchmarks_for(ChannelMaxPool(4), (1, patch_rows * patch_columns, *sides), dtype)
 
 
 TINY = [pool_case(ChannelMaxPool(2), _X.shape), unpool_case(ChannelMaxPool(2), _X.shape, check=False)]
-DECLARATION = Declaration(ChannelMaxPool, cases, BAD_CALLS, rows, TINY)
+DECLARATION = Declaration(
+    ChannelMaxPool, cases, bad_calls=BAD_CALLS, random_case=random_case, benchmarks=benchmarks, tiny=TINY
+)

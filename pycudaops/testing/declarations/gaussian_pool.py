@@ -1,4 +1,4 @@
-"""GaussianPool's cases, bad calls and benchmark rows."""
+"""GaussianPool's cases, bad calls and benchmarks."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from pycudaops.core.elements import Shape
-from pycudaops.core.plan import ceil_div
+from pycudaops.extend import BadCall, Benchmark, Case, Declaration, ceil_div
+from pycudaops.extend.declarations import Peer
 from pycudaops.layers.gaussian_pool import GaussianPool, gaussian_taps
-from pycudaops.testing.cases import BadCall, Case, Declaration, Peer, Row, both_passes, image_rows
+from pycudaops.testing.dice import Dice
+from pycudaops.testing.images import both_passes, image_benchmarks, random_image_case
 from pycudaops.testing.peers import compiled, in_nchw
 
 BENCHMARKS = [
@@ -73,6 +75,26 @@ def cases() -> Iterator[Case]:
     # Nothing to read, or nothing to write.
     yield from both_passes(_pool(3, 2, 2), (1, 2, 0, 5))
     yield from both_passes(_pool(3, 2), (0, 2, 5, 5))
+
+
+def random_case(seed: int) -> Case:
+    dice = Dice(seed)
+    window: Any = [dice.choice((1, 2, 3, 3, 4, 5, 6, 7, 9, 18)) for _ in "yx"]
+    stride: Any = [dice.size(5) for _ in "yx"]
+    padding: Any = [(dice.randrange(size), dice.randrange(size)) for size in window]
+    layer = GaussianPool(
+        window,
+        stride,
+        padding,
+        sigma=dice.uniform(0.5, 3),
+        mean=dice.uniform(-1, 1),
+        normalize=dice.choice(("l1", "l2", None)),
+        padding_mode=dice.choice(("zeros", "reflect", "replicate")),
+        layout=dice.layout(),
+    )
+    count, channels, *sides = dice.shape(40, 70, 150, 600)
+    least = (size - sum(ends) for size, ends in zip(window, padding, strict=True))
+    return random_image_case(dice, layer, (count, channels, *map(max, sides, least)))
 
 
 def _zeros(*shape: int, dtype: str = "float32") -> Any:
@@ -148,13 +170,20 @@ def _peers(layer: GaussianPool, nchw: Shape, method: str) -> dict[str, Peer]:
     return peers | ({"compiled": slices} if layer.layout == "NCHW" else {})
 
 
-def rows() -> Iterator[Row]:
+def benchmarks() -> Iterator[Benchmark]:
     for nchw, window, stride in BENCHMARKS:
         for dtype in ("float32", "float16"):
             for layout in ("NCHW", "NHWC", "CHWN"):
                 layer = GaussianPool(window, stride, layout=layout)
                 label = f"{'x'.join(map(str, nchw))} {window}/{stride}"
-                yield from image_rows(layer, label, nchw, dtype, partial(_peers, layer, nchw))
+                yield from image_benchmarks(layer, label, nchw, dtype, partial(_peers, layer, nchw))
 
 
-DECLARATION = Declaration(GaussianPool, cases, BAD_CALLS, rows, both_passes(GaussianPool(3, 2), (1, 2, 8, 8)))
+DECLARATION = Declaration(
+    GaussianPool,
+    cases,
+    bad_calls=BAD_CALLS,
+    random_case=random_case,
+    benchmarks=benchmarks,
+    tiny=both_passes(GaussianPool(3, 2), (1, 2, 8, 8)),
+)

@@ -1,4 +1,4 @@
-"""The cases of the matcher's stages, and its bad calls. Its timings are in matcher_benchmark.py."""
+"""The cases of the matcher's stages, and its bad calls. Its timings are in matcher_timings.py."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from pycudaops.core.elements import Array, Shape
+from pycudaops.extend import BadCall, Case, Declaration, Op, random_array
 from pycudaops.matching import Matcher
 from pycudaops.matching.correlation import Correlate
 from pycudaops.matching.descriptors import CutPatches, DescribePixels, PackDescriptors
-from pycudaops.testing.cases import BadCall, Case, Declaration, random_array
+from pycudaops.testing.dice import Dice
+from pycudaops.testing.matcher_timings import timings
 
 
 def unit(vectors: Array) -> Array:
@@ -26,18 +28,18 @@ def correlation_case(sides: Shape, depth: int) -> Case:
         positions[y, x] = unit(patches + rng.uniform(0, 0.4, (*grid, 1)) * positions[y, x])
         return [patches.astype(np.float16), positions.astype(np.float16)]
 
-    return Case(Correlate(), "fprop", f"{list(grid)} in {list(sides)} of length {depth}", inputs)
+    return Case(Correlate(), "__call__", f"{list(grid)} in {list(sides)} of length {depth}", inputs)
 
 
 def _image_case(downscale: int, shape: Shape, dtype: str) -> Case:
     def inputs(rng: np.random.Generator) -> list[Array]:
         return [rng.uniform(0, 60, shape).astype(dtype)]
 
-    return Case(DescribePixels(downscale), "fprop", f"{dtype}{list(shape)}", inputs, offsets=(1, 1))
+    return Case(DescribePixels(downscale), "__call__", f"{dtype}{list(shape)}", inputs, offsets=(1, 1))
 
 
-def _random_case(layer: Any, shape: Shape, dtype: str) -> Case:
-    return Case(layer, "fprop", f"{dtype}{list(shape)}", lambda rng: [random_array(rng, shape, dtype)], offsets=(1, 0))
+def _normal_case(op: Op, shape: Shape, dtype: str) -> Case:
+    return Case(op, "__call__", f"{dtype}{list(shape)}", lambda rng: [random_array(rng, shape, dtype)], offsets=(1, 0))
 
 
 def cases() -> Iterator[Case]:
@@ -46,11 +48,20 @@ def cases() -> Iterator[Case]:
     yield _image_case(3, (65, 32, 2), "uint8")
     yield _image_case(2, (33, 20, 1), "float32")
     for dense in (False, True):
-        yield _random_case(CutPatches(dense, half=True), (13, 22, 8), "float32")
+        yield _normal_case(CutPatches(dense, half=True), (13, 22, 8), "float32")
     for dtype, depth in (("float32", 128), ("float16", 48), ("float64", 3)):
-        yield _random_case(PackDescriptors(), (5, 7, depth), dtype)
+        yield _normal_case(PackDescriptors(), (5, 7, depth), dtype)
     for sides, depth in (((13, 18), 144), ((25, 67), 48), ((30, 27), 48), ((6, 7), 48), ((9, 12), 176)):
         yield correlation_case(sides, depth)
+
+
+def random_case(seed: int) -> Case:
+    dice = Dice(seed)
+    downscale = dice.size(4)
+    rows, columns = (8 * downscale + dice.size(120) for _ in "yx")
+    if dice.flag():
+        return _image_case(downscale, (rows, columns, dice.size(4)), dice.choice(("uint8", "float32")))
+    return _normal_case(CutPatches(dense=dice.flag(), half=True), (rows, columns, 8), "float32")
 
 
 _IMAGE, _PATCHES, _POSITIONS = np.zeros((20, 30), np.uint8), np.ones((2, 2, 4)), np.ones((8, 8, 4))
@@ -82,4 +93,4 @@ BAD_CALLS = [
     BadCall(ValueError, "d2 has length 3, but must have that of d1, 4", _descriptors(_PATCHES, _POSITIONS[..., :3])),
 ]
 
-DECLARATION = Declaration(Matcher, cases, BAD_CALLS, lambda: iter(()), ())
+DECLARATION = Declaration(Matcher, cases, bad_calls=BAD_CALLS, random_case=random_case, timings=timings)

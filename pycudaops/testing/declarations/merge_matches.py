@@ -1,4 +1,4 @@
-"""MergeMatches' cases, bad calls and benchmark rows."""
+"""MergeMatches' cases, bad calls and benchmarks."""
 
 from collections.abc import Callable, Iterator
 from math import cos, radians, sin
@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from pycudaops.core.elements import Array, Shape
+from pycudaops.extend import BadCall, Benchmark, Case, Declaration
 from pycudaops.layers.merge_matches import MergeMatches
-from pycudaops.testing.cases import BadCall, Case, Declaration, Row
+from pycudaops.testing.dice import Dice
 
 
 def merge_case(layer: MergeMatches, blocks: Shape, cells: Shape, scale: float = 1, degrees: float = 0) -> Case:
@@ -38,6 +39,12 @@ def cases() -> Iterator[Case]:
     yield merge_case(MergeMatches(0, 2**30), (3, 3), (2, 2), scale=1e-6)
 
 
+def random_case(seed: int) -> Case:
+    dice = Dice(seed)
+    layer, scale = MergeMatches(dice.choice((0, 2)), dice.size(8)), 2 ** dice.uniform(-1.5, 1.5)
+    return merge_case(layer, dice.shape(60, 90), dice.shape(60, 90), scale, dice.uniform(0, 360))
+
+
 _RECORDS = np.ones((2, 3, 6), np.float32)
 
 
@@ -60,10 +67,17 @@ BAD_CALLS = [
 ]
 
 
-def rows() -> Iterator[Row]:
+def benchmarks() -> Iterator[Benchmark]:
     for blocks, cells in (((96, 128), (136, 181)), ((764, 1018), (1080, 1440))):
         case = merge_case(MergeMatches(0, 4), blocks, cells, scale=2**0.5, degrees=45)
-        yield Row(f"{blocks[0]}x{blocks[1]} onto {cells[0]}x{cells[1]}", case)
+        yield Benchmark(f"{blocks[0]}x{blocks[1]} onto {cells[0]}x{cells[1]}", case)
 
 
-DECLARATION = Declaration(MergeMatches, cases, BAD_CALLS, rows, [merge_case(MergeMatches(0, 4), (2, 2), (2, 2))])
+DECLARATION = Declaration(
+    MergeMatches,
+    cases,
+    bad_calls=BAD_CALLS,
+    random_case=random_case,
+    benchmarks=benchmarks,
+    tiny=[merge_case(MergeMatches(0, 4), (2, 2), (2, 2))],
+)

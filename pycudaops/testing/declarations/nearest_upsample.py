@@ -1,4 +1,4 @@
-"""NearestUpsample's cases, bad calls and benchmark rows."""
+"""NearestUpsample's cases, bad calls and benchmarks."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,18 +8,11 @@ from typing import Any
 import numpy as np
 
 from pycudaops.core.elements import Shape
+from pycudaops.extend import BadCall, Benchmark, Case, Declaration
+from pycudaops.extend.declarations import Peer
 from pycudaops.layers.nearest_upsample import NearestUpsample
-from pycudaops.testing.cases import (
-    BadCall,
-    Case,
-    Declaration,
-    Peer,
-    Row,
-    both_passes,
-    image_case,
-    image_rows,
-    in_layout,
-)
+from pycudaops.testing.dice import Dice
+from pycudaops.testing.images import both_passes, image_benchmarks, image_case, in_layout, random_image_case
 from pycudaops.testing.peers import compiled, in_nchw
 
 
@@ -52,6 +45,12 @@ def cases() -> Iterator[Case]:
 
     block = np.array([[[[2048, 1], [1, 1]]]], np.float16)  # Rounded once this is 2052, and at every step 2048.
     yield Case(NearestUpsample(), "bprop", str(block.tolist()), lambda _: [block], exact=True)
+
+
+def random_case(seed: int) -> Case:
+    dice = Dice(seed)
+    layer = NearestUpsample((dice.size(4), dice.size(5)), layout=dice.layout())
+    return random_image_case(dice, layer, dice.shape(40, 70, 60, 300, elements=30_000))
 
 
 _MASK = np.zeros((1, 1, 2, 2), np.uint8)
@@ -87,12 +86,19 @@ def _peers(layout: str, nchw: Shape, method: str) -> dict[str, Peer]:
     return {"eager": in_nchw(layout, built_in)} | ({"compiled": written_out} if layout == "NCHW" else {})
 
 
-def rows() -> Iterator[Row]:
+def benchmarks() -> Iterator[Benchmark]:
     for nchw in ((1, 512, 256, 256), (32, 256, 40, 40)):
         for dtype in ("float32", "float16"):
             for layout in ("NCHW", "NHWC"):
                 layer, label = NearestUpsample(layout=layout), "x".join(map(str, nchw))
-                yield from image_rows(layer, label, nchw, dtype, partial(_peers, layout, nchw))
+                yield from image_benchmarks(layer, label, nchw, dtype, partial(_peers, layout, nchw))
 
 
-DECLARATION = Declaration(NearestUpsample, cases, BAD_CALLS, rows, both_passes(NearestUpsample(), (1, 2, 8, 8)))
+DECLARATION = Declaration(
+    NearestUpsample,
+    cases,
+    bad_calls=BAD_CALLS,
+    random_case=random_case,
+    benchmarks=benchmarks,
+    tiny=both_passes(NearestUpsample(), (1, 2, 8, 8)),
+)

@@ -1,4 +1,4 @@
-"""RadialMask's cases, bad calls and benchmark rows."""
+"""RadialMask's cases, bad calls and benchmarks."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from pycudaops.core.elements import Array, Shape
+from pycudaops.extend import BadCall, Benchmark, Case, Declaration, random_array
 from pycudaops.layers.radial_mask import RadialMask
-from pycudaops.testing.cases import BadCall, Case, Declaration, Row, random_array
+from pycudaops.testing.dice import Dice
 from pycudaops.testing.samples import Pattern, sample_patches
 from pycudaops.testing.volumes import benchmark_volumes, label
 
@@ -54,6 +55,14 @@ def cases() -> Iterator[Case]:
         yield mask_case(weak, "fprop", shape)
 
 
+def random_case(seed: int) -> Case:
+    dice = Dice(seed)
+    layer = RadialMask(dice.size(40) / 2, strength=dice.uniform(0, 2))
+    return mask_case(
+        layer, dice.method(), dice.volume(), dice.dtype(), dice.flag(), offset=dice.offset(), **dice.blend()
+    )
+
+
 _CORR, _TARGETS = np.ones((2, 3, 4, 5), np.float32), np.ones((2, 3, 2), np.float32)
 
 
@@ -71,26 +80,28 @@ BAD_CALLS = [
     BadCall(ValueError, "bprop needs targets", lambda put: RadialMask(2).bprop(put(_CORR))),
     BadCall(
         ValueError,
-        r"dy has shape .* as input_shape is \(2, 3, 4, 4\)",
+        r"input_shape is \(2, 3, 4, 4\), but must be \(2, 3, 4, 5\)",
         lambda put: RadialMask(2).bprop(put(_CORR), targets=put(_TARGETS), input_shape=(2, 3, 4, 4)),
     ),
 ]
 
 
-def rows_for(shape: Shape, dtype: str) -> Iterator[Row]:
+def benchmarks_for(shape: Shape, dtype: str) -> Iterator[Benchmark]:
     def inputs(rng: np.random.Generator) -> list[Pattern]:
         return [Pattern.random(rng, shape, dtype), Pattern.of(_targets(rng, shape))]
 
     layer, sampler = RadialMask(20, strength=0.1), partial(sample_patches, 0)  # Weak, so that repeats leave no zeros.
     for method, name in (("fprop", "fprop in place"), ("bprop", "bprop")):
         case = _case(layer, method, f"{dtype}{list(shape)}", inputs, in_place=method == "fprop")
-        yield Row(f"{label(shape, dtype)} {name}", case, sampler=sampler)
+        yield Benchmark(f"{label(shape, dtype)} {name}", case, sampler=sampler)
 
 
-def rows() -> Iterator[Row]:
+def benchmarks() -> Iterator[Benchmark]:
     for shape, dtype in benchmark_volumes():
-        yield from rows_for(shape, dtype)
+        yield from benchmarks_for(shape, dtype)
 
 
 TINY = [mask_case(RadialMask(2), method, (2, 2, 4, 4)) for method in ("fprop", "bprop")]
-DECLARATION = Declaration(RadialMask, cases, BAD_CALLS, rows, TINY)
+DECLARATION = Declaration(
+    RadialMask, cases, bad_calls=BAD_CALLS, random_case=random_case, benchmarks=benchmarks, tiny=TINY
+)

@@ -1,0 +1,27 @@
+"""The arithmetic of grids, vector accesses and index widths."""
+
+from math import gcd
+
+VECTOR_BYTES = 16
+"""The widest access that one thread can make."""
+
+_INDEX_LIMIT = 2**31
+"""Kernels count in 32 bits below this, which leaves room for a sign or for a last, partial block."""
+
+
+def ceil_div(n: int, d: int) -> int:
+    return -(-n // d)
+
+
+def round_up(n: int, multiple: int) -> int:
+    return ceil_div(n, multiple) * multiple
+
+
+def vector_width(itemsize: int, alignment: int, *counts: int) -> int:
+    """Return the most elements in one access to an array aligned to `alignment` bytes that divide `counts`."""
+    return gcd(min(alignment, VECTOR_BYTES) // itemsize, *counts)
+
+
+def needs_wide_index(*counts: int) -> bool:
+    """Return the macro WIDE_INDEX (cuda/include/index.cuh) for a kernel that counts up to these."""
+    return max(counts) >= _INDEX_LIMIT

@@ -1,0 +1,177 @@
+"""`Planner`: what an operator's `plan` method describes its launches to."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from math import prod
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import DTypeLike
+
+from pycudaops.core import source as sources
+from pycudaops.core.arguments import Checker
+from pycudaops.core.errors import PlanError
+from pycudaops.core.geometry import round_up
+from pycudaops.core.plan import MAX_BLOCK, MAX_THREADS, SCRATCH, Buffer, Launch, Limits, Plan, Scalar, as_dim3
+from pycudaops.core.source import Source
+from pycudaops.core.spec import ArraySpec
+from pycudaops.extend.interface import infer_results, interface_of
+
+if TYPE_CHECKING:
+    from pycudaops.extend.op import Op
+
+_SCRATCH_ALIGNMENT = 256  # as the driver's allocations have
+_NO_BLEND = {"alpha": 1.0, "beta": 0.0}
+
+
+@contextmanager
+def _blamed_on_the_plan(action: str) -> Iterator[str]:
+    """Give the line that called a `Planner`'s method, and name it in any error about that method's arguments."""
+    frame = sys._getframe(3)  # Between are `__enter__` and the method.
+    origin = f"{frame.f_code.co_filename}, line {frame.f_lineno},"
+    try:
+        yield origin
+    except (TypeError, ValueError) as error:
+        raise PlanError(f"{origin} {action}: {error}") from None
+
+
+class _Draft:
+    """A plan under construction, which the planners of nested operators share."""
+
+    def __init__(self, limits: Limits, sizing: bool = False) -> None:
+        self.limits, self.sizing = limits, sizing
+        self.launches: list[Launch] = []
+        self.in_use = self.peak = 0  # bytes of scratch
+
+    def add(self, op: "Op", buffers: Sequence[Buffer | None], scalars: Mapping[str, Any], blend: Any) -> None:
+        """Scratch is a stack: what `op` takes is free again for the operators after it."""
+        planner, before = Planner(self, scalars, blend), self.in_use
+        op.plan(planner, *buffers)
+        self.in_use = before
+        if blend and not planner._blend_is_used:
+            code = op.plan.__code__
+            raise PlanError(
+                f"alpha and beta are given, but the plan at {code.co_filename}, line {code.co_firstlineno}, "
+                "passes p.blend to no kernel"
+            )
+
+
+class Planner:
+    """The `p` of `Op.plan`. `limits` has the card's `multiprocessors`, and the most `shared_bytes` of a block."""
+
+    def __init__(self, draft: _Draft, scalars: Mapping[str, Any], blend: Mapping[str, Scalar] | None) -> None:
+        self.limits = draft.limits
+        self._draft, self._scalars, self._blend, self._blend_is_used = draft, scalars, blend, False
+
+    @property
+    def blends(self) -> bool:
+        """Whether alpha or beta has any effect, which is the macro BLEND of cuda/include/blend.cuh."""
+        return self._blend is not None
+
+    @property
+    def blend(self) -> Mapping[str, Any]:
+        """The argument for a kernel's `Blend`: the `alpha` and `beta` of each call."""
+        self._blend_is_used = True
+        return self._blend or _NO_BLEND
+
+    def scalar(self, name: str) -> Any:
+        """Return the argument for a number that each call gives: a keyword-only parameter of `reference`."""
+        with _blamed_on_the_plan(f"asks for the scalar {name}"):
+            if name not in self._scalars:
+                raise ValueError(f"the keyword-only parameters of reference are {list(self._scalars)}")
+        return self._scalars[name]
+
+    def scratch(self, shape: int | Sequence[int], dtype: DTypeLike) -> Buffer:
+        """Return an array that lasts until this operator's last launch. It may hold anything at first."""
+        with _blamed_on_the_plan("asks for scratch"):
+            sizes = Checker("scratch").shape("shape", shape if isinstance(shape, Sequence) else (shape,))
+            buffer = Buffer(ArraySpec(sizes, dtype, "scratch"), SCRATCH, self._draft.in_use)
+        self._draft.in_use += round_up(buffer.nbytes, _SCRATCH_ALIGNMENT)
+        self._draft.peak = max(self._draft.peak, self._draft.in_use, _SCRATCH_ALIGNMENT)  # Even nothing has an address.
+        return buffer
+
+    def source(
+        self,
+        path: str | os.PathLike[str],
+        /,
+        *,
+        include_dirs: Iterable[str | os.PathLike[str]] = (),
+        options: Iterable[str] = (),
+        **macros: Any,
+    ) -> Source:
+        """Return a `.cu` file with its macros: numbers, NumPy's types, or plain names. Each new set is compiled once.
+
+        A relative `path` starts at the folder of the Python file that calls this, or else at our own `cuda` folder.
+        """
+        theirs = Path(sys._getframe(1).f_globals.get("__file__") or "plan.py").absolute().parent / path
+        ours = sources.KERNEL_FOLDER / path
+        with _blamed_on_the_plan(f"compiles {path}"):
+            return Source.of(ours if ours.is_file() and not theirs.is_file() else theirs, macros, include_dirs, options)
+
+    def launch(
+        self,
+        code: Source,
+        kernel: str,
+        /,
+        *,
+        grid: int | Sequence[int],
+        block: int | Sequence[int],
+        shared_bytes: int = 0,
+        **arguments: Any,
+    ) -> None:
+        """Add a launch of an `extern "C"` kernel. Arguments go by its parameters' names: write `in_` for `in`.
+
+        A pointer takes a `Buffer` or None, a struct a dict or a named tuple of its fields, and an array a sequence.
+        """
+        if self._draft.sizing:
+            return
+        with _blamed_on_the_plan(f"launches {kernel} from {getattr(code, 'path', code)}") as origin:
+            if not isinstance(code, Source):
+                raise TypeError("the code must be what p.source returns")
+            blocks, threads = as_dim3("grid", grid), as_dim3("block", block, MAX_BLOCK)
+            if prod(threads) > MAX_THREADS:
+                raise ValueError(f"block is {block}, but the limit is {MAX_THREADS} threads")
+            if Checker("launch").integer("shared_bytes", shared_bytes, least=0) > self.limits.shared_bytes:
+                raise ValueError(f"shared_bytes is {shared_bytes}, but the card's limit is {self.limits.shared_bytes}")
+        self._draft.launches.append(Launch(code, kernel, blocks, threads, int(shared_bytes), arguments, origin))
+
+    def call(self, op: "Op", /, *buffers: Buffer | None, blend: bool = False, **scalars: Any) -> None:
+        """Add the plan of `op`, given its inputs and then its results. With `blend`, it applies our alpha and beta."""
+        with _blamed_on_the_plan(f"calls {type(op).__name__}"):
+            interface = interface_of(type(op))
+            if len(buffers) != len(interface.arrays):
+                raise TypeError(f"it gets {len(buffers)} arrays, but takes {', '.join(interface.arrays)}")
+            named: dict[str, Any] = dict(zip(interface.arrays, buffers, strict=True))
+            for name, buffer in named.items():
+                if isinstance(buffer, Buffer):
+                    spec = ArraySpec(buffer.shape, buffer.dtype, name)
+                    named[name] = Buffer(spec, buffer.slot, buffer.offset, buffer.alignment)
+                elif buffer is not None or name not in interface.optional:
+                    raise TypeError(f"{name} is {buffer!r}, but must be one of the plan's arrays")
+            results = infer_results(op, [named[name] for name in interface.inputs])
+            for name, result in zip(interface.results, results, strict=True):
+                named[name].require_type(result.dtype)
+                named[name].require_shape(result.shape)
+            scalars = interface.bind_scalars(scalars)
+        self._blend_is_used |= blend
+        if any(result.size for result in results):
+            self._draft.add(op, list(named.values()), scalars, self._blend if blend else None)
+
+
+def build_plan(op: "Op", buffers: Sequence[Buffer | None], blends: bool, limits: Limits) -> Plan:
+    """A call's values are the addresses of `buffers`, then alpha and beta, and then the operator's scalars."""
+    names = ("alpha", "beta", *interface_of(type(op)).scalars)
+    alpha, beta, *scalars = (Scalar(name, slot) for slot, name in enumerate(names, len(buffers)))
+    draft = _Draft(limits)
+    draft.add(op, buffers, {each.name: each for each in scalars}, {"alpha": alpha, "beta": beta} if blends else None)
+    return Plan(tuple(draft.launches), draft.peak)
+
+
+def bytes_needed(op: "Op", inputs: Sequence[ArraySpec], limits: Limits) -> int:
+    """Return the device memory of a call's inputs, results and scratch, even if it is too large to launch."""
+    buffers = [Buffer(spec, slot) for slot, spec in enumerate((*inputs, *infer_results(op, inputs)))]
+    draft = _Draft(limits, sizing=True)
+    draft.add(op, buffers, {}, None)
+    return draft.peak + sum(buffer.nbytes for buffer in buffers)

@@ -1,0 +1,1 @@
+"""What the commands read and write: images, matches and flow, pair lists, and batches of pairs."""

@@ -1,0 +1,170 @@
+"""Derives a `torch.nn.Module` class from a layer's class."""
+
+import functools
+import inspect
+import json
+import threading
+import typing
+from itertools import count
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pycudaops.core.hyperparameters import Hyperparameters, defining_class, hyperparameters_of
+from pycudaops.core.names import snake_case
+from pycudaops.extend import Layer, Op
+from pycudaops.extend.interface import REQUIRED, Interface
+from pycudaops.interop.torch.binding import Binding
+from pycudaops.interop.torch.rules import BINDINGS
+from pycudaops.layers.image import ImageLayer
+
+_PUBLIC_MODULE = __package__  # where pickles look for our own modules
+
+_classes: dict[type, Any] = {}
+_classes_lock = threading.RLock()
+
+
+def _as_json(layer: Layer[Any], **changes: str) -> str:
+    def plain(value: object) -> object:
+        if not isinstance(value, np.generic):
+            rule = "numbers, strings, None, or tuples of those"
+            raise TypeError(
+                f"{type(layer).__name__}: a hyperparameter is {value!r}, but for PyTorch they must be {rule}"
+            )
+        return value.item()
+
+    return json.dumps(hyperparameters_of(layer) | changes, default=plain)
+
+
+class LayerModule(Hyperparameters, torch.nn.Module):
+    """Its hyperparameters are its layer's. A pickle holds them, `_settings`, and all that any module's pickle does."""
+
+    _layer_class: ClassVar[Any]
+    _binding: ClassVar[Binding]
+    _is_users: ClassVar[bool] = False
+
+    __getstate__, __setstate__ = torch.nn.Module.__getstate__, torch.nn.Module.__setstate__
+    __repr__ = torch.nn.Module.__repr__
+
+    def __init__(self, layer: Layer[Any]) -> None:
+        super().__init__()
+        vars(self).update(hyperparameters_of(layer), _settings=_as_json(layer))
+        if self._is_users:
+            self._binding.forget(self._settings)  # so that an edit to its kernels takes effect, as for a new layer
+
+    @classmethod
+    def _hyperparameter_names(cls) -> tuple[str, ...]:
+        names: tuple[str, ...] = cls._layer_class._hyperparameter_names()
+        return names
+
+    def extra_repr(self) -> str:
+        return self._describe_hyperparameters()
+
+    def _call_operator(self, *arguments: Any) -> Any:
+        binding = self._binding
+        for i in range(binding.differentiable, len(binding.interface.inputs)):
+            if isinstance(arguments[i], Tensor) and arguments[i].requires_grad and torch.is_grad_enabled():
+                name = binding.interface.inputs[i]
+                raise ValueError(
+                    f"{type(self).__name__}: {name} requires a gradient, but gets none. Give {name}.detach()"
+                )
+        results = binding.forward(*arguments, self._settings)
+        # A tracer's stand-in for several results is a tuple only once it is indexed.
+        return (
+            results
+            if len(binding.interface.results) == 1
+            else tuple(results[i] for i in range(len(binding.interface.results)))
+        )
+
+
+class ImageModule(LayerModule):
+    layout: str
+
+    def __init__(self, layer: Layer[Any]) -> None:
+        super().__init__(layer)
+        self._channels_last_settings = _as_json(layer, layout="channels_last")
+
+    def forward(self, x: Tensor) -> Tensor:
+        last = self.layout == "NCHW" and isinstance(x, Tensor) and x.ndim == 4 and x.stride(1) == 1 and x.stride(3) > 1
+        y: Tensor = self._binding.forward(x, self._channels_last_settings if last else self._settings)
+        return y
+
+
+def _op_class(layer_class: type) -> type[Op]:
+    bases = (base for kind in layer_class.__mro__ for base in vars(kind).get("__orig_bases__", ()))
+    found = next((kind for base in bases for kind in typing.get_args(base) if isinstance(kind, type)), object)
+    if not issubclass(found, Op):
+        name = layer_class.__name__
+        raise TypeError(f"module_for: {name} must name its operator's class, as in `class {name}(Layer[YourOp])`")
+    return found
+
+
+def _forward_method(interface: Interface) -> Any:
+    """Return a `forward` with real parameters, since torch.fx reads them from the code. The names are identifiers."""
+    parameters = [f"{name}=None" if name in interface.optional else name for name in interface.inputs]
+    scalars = [
+        name if default is REQUIRED else f"{name}=_defaults[{name!r}]" for name, default in interface.scalars.items()
+    ]
+    scope: dict[str, Any] = {"__name__": __name__, "_defaults": interface.scalars}
+    exec(
+        f"def forward(self, {', '.join([*parameters, *['*'] * bool(scalars), *scalars])}):\n"
+        f"    return self._call_operator({', '.join([*interface.inputs, *interface.scalars])})",
+        scope,
+    )
+    return scope["forward"]
+
+
+def bind(layer_class: type, name: str | None = None) -> Binding:
+    """Register the operators of a layer. They are named after its class, unless `name` is given."""
+    op_class = _op_class(layer_class)
+    return BINDINGS.get(op_class, Binding)(name or snake_case(layer_class.__name__), layer_class, op_class)
+
+
+def _derive(layer_class: Any, binding: Binding, **members: Any) -> Any:
+    base = ImageModule if issubclass(layer_class, ImageLayer) else LayerModule
+
+    @functools.wraps(layer_class.__init__, assigned=("__name__",), updated=())
+    def construct(self: LayerModule, *arguments: Any, **keywords: Any) -> None:
+        base.__init__(self, layer_class(*arguments, **keywords))  # type: ignore[arg-type]
+
+    members |= {"__init__": construct, "__doc__": inspect.getdoc(layer_class), "__module__": _PUBLIC_MODULE}
+    members |= {"_layer_class": layer_class, "_binding": binding}
+    members |= {"forward": _forward_method(binding.interface)} if base is LayerModule else {}
+    return _classes.setdefault(layer_class, type(layer_class.__name__, (base,), members))
+
+
+def built_in(layer_class: type) -> Any:
+    """Return the module class of one of our layers, which must be exported under the layer's name."""
+    return _derive(layer_class, bind(layer_class))
+
+
+def restore_module(layer_class: type) -> Any:
+    """Pickles of users' modules name this function, since no Python module has their classes."""
+    return object.__new__(module_for(layer_class))
+
+
+def _reduce(self: LayerModule, protocol: int) -> Any:
+    if type(self) is not _classes[self._layer_class]:
+        return object.__reduce_ex__(self, protocol)  # A subclass is found by its name.
+    return restore_module, (self._layer_class,), self.__getstate__()
+
+
+def module_for(layer_class: type[Layer[Any]]) -> Any:
+    """Return the `torch.nn.Module` class for a layer, which takes the layer's arguments.
+
+    The first call registers `torch.ops.pycudaops.user_NAME` and `user_NAME_backward`, with the class's name in snake
+    case. A later class of the same name gets `user_NAME_2`.
+    """
+    if not (isinstance(layer_class, type) and issubclass(layer_class, Layer)):
+        raise TypeError(f"module_for: layer_class is {layer_class!r}, but must be a subclass of pycudaops.extend.Layer")
+    with _classes_lock:
+        if layer_class in _classes:
+            return _classes[layer_class]
+        if (defining := defining_class(layer_class)) is layer_class:
+            names = (f"user_{snake_case(layer_class.__name__)}{f'_{n}' * (n > 1)}" for n in count(1))
+            binding = bind(layer_class, next(name for name in names if not hasattr(torch.ops.pycudaops, name)))
+        else:
+            binding = module_for(defining)._binding
+        return _derive(layer_class, binding, _is_users=True, __reduce_ex__=_reduce)

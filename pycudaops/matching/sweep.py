@@ -1,0 +1,79 @@
+"""Lays out the two kernels that sweep over level 0, which they make on the tensor cores and never store."""
+
+from typing import Any
+
+from pycudaops.core.elements import Shape
+from pycudaops.core.plan import Limits
+from pycudaops.core.source import Source
+from pycudaops.extend import Buffer, Planner, ceil_div, divisor
+from pycudaops.layers.pyramid.level import Level
+from pycudaops.matching.levels import POWER
+
+# Fitted on an H100.
+_WARPS = {"correlate_up": 12, "correlate_down": 4}  # in a block, at most. Fewer leave each more registers.
+_BLOCKS = 12  # for each multiprocessor
+
+_STRIP_CELLS = 31
+_PATCH_WORDS = 100  # of scores that a warp keeps for each patch
+
+
+def _tiles(depth: int) -> int:
+    """Return how many sixteens of patches a warp has registers for."""
+    return 2 if depth <= 144 else 1
+
+
+def _shared_bytes(depth: int, warps: int) -> int:
+    """There are two stages of 64 positions in float16, and then each warp's scores."""
+    return 2 * 64 * depth * 2 + warps * 16 * _tiles(depth) * _PATCH_WORDS * 4
+
+
+def _most_warps(kernel: str, depth: int, limits: Limits) -> int:
+    most = min(_WARPS[kernel], 12 if depth <= 304 else 8)
+    return max((n for n in range(1, most + 1) if _shared_bytes(depth, n) <= limits.shared_bytes), default=0)
+
+
+def deepest(limits: Limits) -> int:
+    """Return the longest descriptor that a device can correlate."""
+    return max(depth for depth in range(16, 529, 32) if _shared_bytes(depth, 1) <= limits.shared_bytes)
+
+
+def source_of(p: Planner, kernel: str, depth: int) -> Source:
+    return p.source(
+        f"matching/{kernel}.cu",
+        DEPTH=depth,
+        TILES=_tiles(depth),
+        THREADS=32 * _most_warps(kernel, depth, p.limits),
+        STRIP_CELLS=_STRIP_CELLS,
+        PATCH_WORDS=_PATCH_WORDS,
+        POWER=POWER,
+        WIDE_INDEX=False,
+    )
+
+
+def launch(p: Planner, kernel: str, level: Level, some: range, cells: Shape, *, patches: Buffer, **arrays: Any) -> None:
+    """Add a launch over `some` of the patches, and over `cells` of each one's map."""
+    depth = patches.shape[2]
+    each = 16 * _tiles(depth)
+    warps = min(_most_warps(kernel, depth, p.limits), ceil_div(len(some), each))
+    groups, strips = ceil_div(len(some), warps * each), ceil_div(cells[1], _STRIP_CELLS)
+    bands = ceil_div(_BLOCKS * p.limits.multiprocessors, groups * strips)
+    rows = max(ceil_div(cells[0], bands), 6)  # Each band makes one more row of level 0.
+    p.launch(
+        source_of(p, kernel, depth),
+        kernel,
+        grid=groups * strips * ceil_div(cells[0], rows),
+        block=32 * warps,
+        shared_bytes=_shared_bytes(depth, warps),
+        patches=patches,
+        level=level.struct(),
+        sweep={
+            "first_patch": some.start,
+            "patches": len(some),
+            "rows": cells[0],
+            "columns": cells[1],
+            "rows_each": rows,
+            "groups": divisor(groups),
+            "strips": divisor(strips),
+        },
+        **arrays,
+    )

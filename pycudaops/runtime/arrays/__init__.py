@@ -1,0 +1,41 @@
+"""The seam between operators and array libraries. To support another, add a subclass of `ArrayLibrary` to the list.
+
+None of these modules imports its library: an array of that kind shows that it is there.
+"""
+
+from typing import Any
+
+from pycudaops.core.elements import Array
+from pycudaops.runtime.arrays.base import ArrayLibrary, View, Views
+from pycudaops.runtime.arrays.cupy import CUPY
+from pycudaops.runtime.arrays.exported import EXPORTED
+from pycudaops.runtime.arrays.gpuarray import GPUARRAYS
+from pycudaops.runtime.arrays.jax import JAX
+from pycudaops.runtime.arrays.numpy import NUMPY
+from pycudaops.runtime.arrays.torch import TENSORS
+
+LIBRARIES: list[ArrayLibrary] = [Views(), NUMPY, GPUARRAYS, TENSORS, CUPY, JAX]
+
+
+class _LibraryByType(dict[type, ArrayLibrary]):
+    def __missing__(self, kind: type) -> ArrayLibrary:
+        library = next((library for library in LIBRARIES if library.accepts(kind)), None)
+        # Any object may export an interface, so the last resort looks at each one, and is not remembered.
+        return EXPORTED if library is None else self.setdefault(kind, library)
+
+
+library_of = _LibraryByType()
+
+
+def view(array: Any, name: str) -> View:
+    """Describe the argument `name`, or raise an error if kernels cannot use it."""
+    return library_of[type(array)].view(array, name)
+
+
+def on_device(array: Any) -> bool:
+    return library_of[type(array)].on_device(array)
+
+
+def to_host(array: Any) -> Array:
+    """Wait for an array of any library, and return its values."""
+    return library_of[type(array)].to_host(array)

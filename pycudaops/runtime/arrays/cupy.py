@@ -1,0 +1,48 @@
+"""CuPy's arrays."""
+
+import sys
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from pycudaops.core.elements import Array, DType, Shape
+from pycudaops.runtime.arrays.base import View, is_contiguous, is_kind_of, strided_error
+from pycudaops.runtime.arrays.pooled import PooledLibrary, shortage
+from pycudaops.runtime.gpu import Gpu
+
+_BYTE = np.dtype(np.uint8)
+
+
+class CuPyArrays(PooledLibrary):
+    @cached_property
+    def _cupy(self) -> Any:
+        return sys.modules["cupy"]
+
+    def accepts(self, kind: type) -> bool:
+        return is_kind_of(kind, "cupy", "ndarray")
+
+    def view(self, array: Any, name: str) -> View:
+        if not (array.flags.c_contiguous or is_contiguous(array.shape, array.strides, array.itemsize)):
+            raise strided_error(name, array.shape, array.strides, f"cupy.ascontiguousarray({name})")
+        data = array.data
+        key = data.ptr, array.shape, array.dtype, data.device_id, self._cupy.cuda.get_current_stream(data.device_id).ptr
+        return self._views.get(key) or self._describe_and_keep(key, array.dtype, name)
+
+    def empty(self, device: Gpu, shape: Shape, dtype: DType) -> Any:
+        try:
+            with self._cupy.cuda.Device(device.context.ordinal):
+                return self._cupy.empty(shape, dtype)
+        except self._cupy.cuda.memory.OutOfMemoryError as error:
+            raise shortage(device, prod(shape) * dtype.itemsize, error) from error
+
+    def scratch(self, device: Gpu, size: int) -> tuple[object, int]:
+        array = self.empty(device, (size,), _BYTE)
+        return array, array.data.ptr
+
+    def to_host(self, array: Any) -> Array:
+        return np.asarray(array.get())
+
+
+CUPY = CuPyArrays()

@@ -1,0 +1,112 @@
+"""PyTorch's tensors. One on the CPU is viewed as a NumPy array, whose results are tensors."""
+
+import sys
+from functools import cache, cached_property
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from pycudaops.core.elements import Array, DType, Shape
+from pycudaops.runtime.arrays.base import ArrayLibrary, View, is_kind_of, strided_error, traits_of
+from pycudaops.runtime.arrays.pooled import PooledLibrary, shortage
+from pycudaops.runtime.gpu import Gpu
+
+
+@cache
+def _numpy_type(dtype: Any) -> DType | None:
+    import ml_dtypes  # noqa: F401 (gives NumPy its bfloat16)
+
+    name = str(dtype).removeprefix("torch.")
+    return np.dtype(name) if name in np.sctypeDict else None
+
+
+def element_type(tensor: Any, name: str) -> DType:
+    if (dtype := _numpy_type(tensor.dtype)) is None:
+        raise TypeError(f"{name} has type {tensor.dtype}, but must have one that NumPy also has")
+    return dtype
+
+
+@cache
+def torch_type(dtype: DType) -> Any:
+    return getattr(sys.modules["torch"], dtype.name)
+
+
+@cache
+def _cuda_device(ordinal: int) -> Any:
+    return sys.modules["torch"].device("cuda", ordinal)
+
+
+class _CpuTensors(ArrayLibrary):
+    on_host = True
+
+    def view(self, array: Any, name: str) -> View:
+        if array.layout is not sys.modules["torch"].strided:
+            raise TypeError(f"{name} has layout {array.layout}, but must be dense. Give {name}.to_dense()")
+        if not array.is_cpu:
+            raise TypeError(f"{name} is on {array.device}, but must be on a CUDA device or the CPU")
+        dtype = element_type(array, name)
+        bits = array if dtype.isbuiltin == 1 else array.view(torch_type(np.dtype(f"i{dtype.itemsize}")))
+        return View(traits_of(tuple(array.shape), dtype, self), data=bits.numpy().view(dtype))
+
+    def empty(self, device: None, shape: Shape, dtype: DType) -> Any:
+        return sys.modules["torch"].empty(shape, dtype=torch_type(dtype), device="cpu")
+
+
+_CPU_TENSORS = _CpuTensors()
+
+
+class Tensors(PooledLibrary):
+    @cached_property
+    def _torch(self) -> Any:
+        return sys.modules["torch"]
+
+    def accepts(self, kind: type) -> bool:
+        return is_kind_of(kind, "torch", "Tensor")
+
+    def on_device(self, array: Any) -> bool:
+        return not array.is_cpu
+
+    def view(self, array: Any, name: str) -> View:
+        torch = self._torch
+        if array.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} requires a gradient, but a bare layer records none. "
+                f"Use a module of pycudaops.interop.torch, or give {name}.detach()"
+            )
+        if not array.is_cuda or array.layout is not torch.strided:
+            return _CPU_TENSORS.view(array, name)
+        if not array.is_contiguous():
+            raise strided_error(name, tuple(array.shape), array.stride(), f"{name}.contiguous()")
+        ordinal = array.get_device()
+        try:  # This private call is what PyTorch's compiler uses. The public one takes microseconds longer.
+            stream = torch._C._cuda_getCurrentRawStream(ordinal)
+        except AttributeError:
+            stream = torch.cuda.current_stream(ordinal).cuda_stream
+        key = array.data_ptr(), array.shape, array.dtype, ordinal, stream
+        return self._views.get(key) or self._describe_and_keep(key, element_type(array, name), name)
+
+    def view_output(self, array: Any, name: str) -> View:
+        found = self.view(array, name)
+        self._torch.autograd.graph.increment_version(array)  # Autograd may have saved what is about to be overwritten.
+        return found
+
+    def empty(self, device: Gpu, shape: Shape, dtype: DType) -> Any:
+        try:
+            return self._torch.empty(shape, dtype=torch_type(dtype), device=_cuda_device(device.context.ordinal))
+        except self._torch.OutOfMemoryError as error:
+            raise shortage(device, prod(shape) * dtype.itemsize, error) from error
+
+    def scratch(self, device: Gpu, size: int) -> tuple[object, int]:
+        try:  # A storage takes half the time of a tensor.
+            storage = self._torch.UntypedStorage(size, device=_cuda_device(device.context.ordinal))
+        except self._torch.OutOfMemoryError as error:
+            raise shortage(device, size, error) from error
+        return storage, storage.data_ptr()
+
+    def to_host(self, array: Any) -> Array:
+        host: Array = _CPU_TENSORS.view(array.cpu(), "the array").data
+        return host
+
+
+TENSORS = Tensors()

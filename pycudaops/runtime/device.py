@@ -1,0 +1,44 @@
+"""Where plans run: a CUDA context, or the host emulator."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from pycudaops.core.elements import Array, DType, Shape
+from pycudaops.core.plan import Limits, Plan
+
+Streams = tuple[int, ...]
+"""The handles of a call's streams, 0 being the default one. It runs on the first, ordered both ways with the rest."""
+
+BoundPlan = Callable[[tuple[Any, ...], Streams], None]
+"""Queues a plan, given the addresses of its arrays followed by its scalars."""
+
+Pool = Callable[[Any, int], tuple[object, int]]
+"""Lends scratch space, given a device and a size. It returns what keeps the memory, and its address."""
+
+
+class Device(Protocol):
+    @property
+    def limits(self) -> Limits: ...
+
+    def bind(self, plan: Plan, pool: Pool | None = None) -> BoundPlan:
+        """Compile what `plan` needs, and check all its launches. Scratch is from `pool`, or else the device's own."""
+
+    def wait(self, stream: int) -> None:
+        """Return when all that is queued on `stream` has run."""
+
+    def allocate(self, shape: Shape, dtype: DType) -> Any: ...
+
+    def upload(self, host: Array, *, out: Any = None) -> Any: ...
+
+    def download(self, array: Any) -> Array: ...
+
+    def read(self, address: int, shape: Shape, dtype: DType) -> Array:
+        """Wait for the default stream, and return a copy of the memory at `address`."""
+
+    def window(self, array: Any, start: int, shape: Shape) -> Any:
+        """Return the part of an array that begins at flat element `start`, as an array of `shape`."""
+
+    def free_bytes(self) -> int:
+        """Return the free memory, and the scratch space that would be let go to make room."""
+
+    def release_scratch(self) -> None: ...
