@@ -1,26 +1,28 @@
 """Makes many calls with changing shapes from 8 threads on 8 streams, and fails if memory grows or a result is wrong.
 
-    python scripts/soak.py [CALLS]
-
 Nothing else may be using the card.
 """
 
 import ctypes
-import sys
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from random import Random
 from types import SimpleNamespace
 from typing import Any
 
+import click
 import numpy as np
 import psutil
 
 from pycudaops import Aggregate, Argsort, ChannelMaxPool, GaussianPool, KernelRegistry, NearestUpsample
-from pycudaops.runtime import gpuarrays
-from pycudaops.runtime.context import Context
+from pycudaops.core.elements import Shape
+from pycudaops.runtime.arrays import to_host
+from pycudaops.runtime.gpu import Gpu
 from pycudaops.testing.compare import compare
+from pycudaops.testing.emulator import Emulator
 
-THREADS, ROUNDS, CHECK_EVERY = 8, 5, 50
+THREADS, ROUNDS = 8, 5
 MOST_GROWTH_MB = 8  # from the second round to the last
 
 # There are far more shapes than a layer keeps plans for. The second layer needs scratch space.
@@ -31,33 +33,55 @@ LAYERS: list[Any] = [
 DATA = np.random.default_rng(0).random(60 * 60 * 12 * 16, np.float32)
 
 
-def work(seed: int, stream: Any, data: Any, calls: int) -> None:
+def on_stream(data: Any, stream: Any, shape: Shape) -> Any:
+    """Return the start of `data` as another library's array, which is used on `stream`."""
+    interface = {"shape": shape, "typestr": "<f4", "data": (int(data.gpudata), True), "stream": stream.handle}
+    return SimpleNamespace(__cuda_array_interface__={**interface, "version": 3})
+
+
+def work(seed: int, array_of: Callable[[Shape], Any], calls: int, largest: int, check_every: int) -> int:
+    """Return how many results were checked."""
     dice = Random(seed)
-    for call in range(calls):
-        layer, shape = dice.choice(LAYERS), (dice.randint(1, 60), dice.randint(1, 60), 12, 16)
-        interface = {"shape": shape, "typestr": "<f4", "data": (data, True), "stream": stream.handle, "version": 3}
-        results = layer.fprop(SimpleNamespace(__cuda_array_interface__=interface), inference=True)
-        if call % CHECK_EVERY == CHECK_EVERY - 1:
+    for call in range(1, calls + 1):
+        layer, shape = dice.choice(LAYERS), (dice.randint(1, largest), dice.randint(1, largest), 12, 16)
+        results = layer.fprop(array_of(shape), inference=True)
+        if check_every and call % check_every == 0:
             expected = layer.fprop(DATA[: np.prod(shape)].reshape(shape), inference=True)
             for result, wanted in zip(*(r if isinstance(r, tuple) else [r] for r in (results, expected)), strict=True):
-                compare(gpuarrays.download(result), wanted)
+                compare(to_host(result), wanted)
+    return check_every and calls // check_every
 
 
-def main(calls: int = 100_000) -> None:
-    with KernelRegistry(), ThreadPoolExecutor(THREADS) as pool:
-        cuda, data, used = Context.default().cuda, gpuarrays.upload(DATA), []
-        streams, each = [cuda.Stream(1) for _ in range(THREADS)], calls // (ROUNDS * THREADS)
+def soak(sources: Sequence[Callable[[Shape], Any]], free_bytes: Callable[[], int], calls: int, **options: int) -> None:
+    used, checked, each = [], 0, calls // (ROUNDS * THREADS)
+    with ThreadPoolExecutor(THREADS) as pool:
         for done in range(1, ROUNDS + 1):
-            jobs = [pool.submit(work, done * THREADS + i, s, int(data.gpudata), each) for i, s in enumerate(streams)]
-            for job in jobs:
-                job.result()
+            jobs = [pool.submit(work, done * THREADS + i, source, each, **options) for i, source in enumerate(sources)]
+            checked += sum(job.result() for job in jobs)
             ctypes.CDLL(None).malloc_trim(0)  # What malloc keeps for reuse comes and goes by tens of megabytes.
-            free, total = cuda.mem_get_info()
-            used.append(np.array([psutil.Process().memory_info().rss, total - free]) / 1e6)
-            print(f"{done * each * THREADS} calls: {used[-1][0]:.1f} MB on the host, {used[-1][1]:.1f} on the card")
+            used.append(np.array([psutil.Process().memory_info().rss, -free_bytes()]) / 1e6)
+            host, card = used[-1] - used[0]
+            print(
+                f"{done * each * THREADS} calls, {checked} checked: {host:+.1f} MB on the host, {card:+.1f} on the card"
+            )
     if (used[-1] - used[1] > MOST_GROWTH_MB).any():
         raise SystemExit("memory grew")
 
 
+@click.command(help=__doc__)
+@click.argument("calls", default=100_000)
+@click.option("--check-every", default=50, help="Check one result in this many, or none with 0.")
+@click.option("--emulate", is_flag=True, help="Run the kernels on the CPU, on small arrays and with no streams.")
+def main(calls: int, check_every: int, emulate: bool) -> None:
+    if emulate:
+        source = partial(Emulator().window, Emulator().upload(DATA), 0)
+        soak([source] * THREADS, lambda: 0, calls, largest=3, check_every=check_every)
+        return
+    with KernelRegistry():
+        data, cuda = Gpu.default().upload(DATA), Gpu.default().context.cuda
+        sources = [partial(on_stream, data, cuda.Stream(1)) for _ in range(THREADS)]
+        soak(sources, lambda: cuda.mem_get_info()[0], calls, largest=60, check_every=check_every)
+
+
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main()

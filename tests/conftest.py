@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from pycudaops import Error, KernelRegistry
-from pycudaops.runtime import gpuarrays
+from pycudaops.runtime.gpu import Gpu
 from pycudaops.testing.emulator import Emulator
 from pycudaops.testing.selftest import locate
 
@@ -33,7 +33,7 @@ def gpu(gpu_name):
     if gpu_name is None:
         pytest.skip("no GPU")
     with KernelRegistry():
-        yield gpuarrays
+        yield Gpu.default()
 
 
 @pytest.fixture

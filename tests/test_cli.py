@@ -4,13 +4,13 @@ from functools import partial
 
 import pytest
 from click.testing import CliRunner
-from pycudaops.testing.cases import image_rows
 
 from pycudaops import NearestUpsample
 from pycudaops.cli import main
-from pycudaops.layers.nearest_upsample import Repetition
+from pycudaops.layers.nearest_upsample import RepeatPixels
 from pycudaops.testing import benchmark
 from pycudaops.testing.declarations import nearest_upsample
+from pycudaops.testing.images import image_benchmarks
 
 
 @pytest.fixture
@@ -22,8 +22,8 @@ def declare(monkeypatch):
             nearest_upsample, "DECLARATION", dataclasses.replace(nearest_upsample.DECLARATION, **fields)
         )
 
-    rows = partial(image_rows, NearestUpsample(), "small", (4, 3, 8, 8), "float32", lambda method: {})
-    change(cases=lambda: nearest_upsample.DECLARATION.tiny, rows=rows)
+    rows = partial(image_benchmarks, NearestUpsample(), "small", (4, 3, 8, 8), "float32", lambda method: {})
+    change(cases=lambda: nearest_upsample.DECLARATION.tiny, benchmarks=rows)
     return change
 
 
@@ -39,9 +39,16 @@ def test_selftest_passes_and_says_where_it_ran(declare):
     assert (report["passed"], report["layers"][0]["cases"], report["layers"][0]["failures"]) == (True, 2, [])
 
 
+def test_selftest_runs_random_cases_of_every_layer(gpu_name):
+    report = json.loads(
+        invoke("selftest", "--random", 2, "--seed", 5, "--json", *["--emulate"] * (not gpu_name)).stdout
+    )
+    assert {(layer["cases"], *layer["failures"]) for layer in report["layers"]} == {(2,)}
+
+
 def test_selftest_names_the_case_and_element_of_a_mismatch(declare, monkeypatch):
-    forward = Repetition.forward
-    monkeypatch.setattr(Repetition, "forward", lambda self, x: -forward(self, x))
+    forward = RepeatPixels.reference
+    monkeypatch.setattr(RepeatPixels, "reference", lambda self, x: -forward(self, x))
     result = invoke("selftest", "NearestUpsample", "--emulate")
     assert result.exit_code == 1
     assert "fprop(float32[1, 2, 8, 8], inference=True): element (0, 0, 0, 0) is" in result.stdout

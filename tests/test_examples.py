@@ -1,5 +1,6 @@
 """The demo, and the Python examples in the README and the docs."""
 
+import json
 import os
 import re
 import shutil
@@ -9,7 +10,10 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
-from pycudaops.testing.matcher_benchmark import moved_pair
+
+from pycudaops.testing.matcher_timings import moved_pair
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
@@ -49,13 +53,50 @@ def test_examples_run(python, stub_driver, gpu_name, tmp_path, page):
     assert (process.returncode, process.stderr) == (0, "")
 
 
-def test_following_the_page_adds_an_operator(python, tmp_path):
+def examples_of_the_new_layer():
+    """Return the page's files by name, and the program that uses them."""
+    text = NEW_OPERATOR.read_text()
+    files = dict(re.findall(r"```\w+\n(?://|#) (\S+)\n(.*?)```", text, re.DOTALL))
+    return files, re.findall(r"```python\n(.*?)```", text, re.DOTALL)[-1]
+
+
+def passed_cases(python, gpu_name, layer, folder):
+    process = python("-m", "pycudaops", "selftest", layer, "--json", *["--emulate"] * (gpu_name is None), cwd=folder)
+    assert process.returncode == 0, process.stdout + process.stderr
+    return json.loads(process.stdout)["layers"][0]["cases"]
+
+
+def test_following_the_page_gives_a_layer(python, gpu_name, tmp_path):
+    files, program = examples_of_the_new_layer()
+    for name, code in files.items():
+        (tmp_path / name).write_text(code)
+    assert passed_cases(python, gpu_name, "soft_clip.py", tmp_path) == 12
+    process = python("-c", program, cwd=tmp_path)
+    assert (process.returncode, process.stderr) == (0, "")
+
+
+def test_a_built_in_layer_is_three_files_and_two_lines(python, gpu_name, tmp_path):
     for folder in ("cuda", "pycudaops"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
-    for name, code in re.findall(r"```\w+\n(?://|#) (\S+)\n(.*?)```", NEW_OPERATOR.read_text(), re.DOTALL):
-        (tmp_path / name).write_text(code)
-    process = python("-m", "pycudaops", "selftest", "Scale", "--emulate", cwd=tmp_path)
-    assert (process.returncode, " 5 " in process.stdout) == (0, True), process.stdout + process.stderr
+    files, _ = examples_of_the_new_layer()
+    layer, cases = files["soft_clip.py"].split("def cases")
+    (tmp_path / "cuda/soft_clip.cu").write_text(files["soft_clip.cu"])
+    (tmp_path / "pycudaops/layers/soft_clip.py").write_text(layer)
+    declaration = f"from pycudaops.layers.soft_clip import *\ndef cases{cases}"
+    (tmp_path / "pycudaops/testing/declarations/soft_clip.py").write_text(declaration)
+    lines = re.findall(r"^    (from pycudaops.layers.*|.*_built_in.*)$", NEW_OPERATOR.read_text(), re.MULTILINE)
+    for name, line in zip(("pycudaops/__init__.py", "pycudaops/interop/torch/__init__.py"), lines, strict=True):
+        (tmp_path / name).write_text((tmp_path / name).read_text().replace("\n__all__", f"\n{line}\n__all__"))
+
+    assert passed_cases(python, gpu_name, "SoftClip", tmp_path) == 12
+    program = """
+import torch
+from pycudaops.interop.torch import *
+assert torch.autograd.gradcheck(SoftClip(2), torch.randn(5, dtype=torch.float64, requires_grad=True))
+assert torch.ops.pycudaops.soft_clip
+"""
+    process = python("-c", program, cwd=tmp_path)
+    assert (process.returncode, process.stderr) == (0, "")
 
 
 def test_demo(python, gpu_name, tmp_path):

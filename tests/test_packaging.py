@@ -4,10 +4,13 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 
 
-def test_wheel_holds_the_tree_and_runs_without_a_checkout(python, tmp_path):
+@pytest.mark.slow
+def test_wheel_holds_the_tree_and_runs_without_a_checkout(python, gpu_name, tmp_path):
     ignored = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
     tree = shutil.copytree(ROOT, tmp_path / "tree", ignore=ignored)
     built = python("-m", "build", "--no-isolation", "--outdir", tmp_path, tree)
@@ -23,7 +26,7 @@ def test_wheel_holds_the_tree_and_runs_without_a_checkout(python, tmp_path):
         wheel.extractall(tmp_path / "site")
 
     program = """
-from pycudaops.core.plan import KERNEL_FOLDER
+from pycudaops.core.source import KERNEL_FOLDER
 from pycudaops.testing.declarations import all_declarations
 from pycudaops.testing.selftest import run_case
 assert KERNEL_FOLDER.match("site/pycudaops/_cuda")
@@ -31,9 +34,13 @@ assert all(run_case(next(found.cases()), emulate=True) <= 1 for found in all_dec
 
 from importlib.metadata import distribution
 from PIL import Image
-from pycudaops.testing.matcher_benchmark import moved_pair
+from pycudaops.testing.matcher_timings import moved_pair
 Image.fromarray(moved_pair(64, 48, (0, 0))[0]).save("a.png")
 distribution("pycudaops").entry_points["pycudaops"].load()(["match", "a.png", "a.png", "-o", "m.flo"])
 """
-    process = python("-c", program, cwd=tmp_path, PYTHONPATH=os.pathsep.join([str(tmp_path / "site"), *sys.path]))
+    installed = {"cwd": tmp_path, "PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), *sys.path])}
+    process = python("-c", program, **installed)
     assert (process.returncode, (tmp_path / "m.flo").exists()) == (0, True), process.stderr
+    for arguments in (["new", "Gain"], ["selftest", "gain.py", *["--emulate"] * (gpu_name is None)]):
+        process = python("-m", "pycudaops", *arguments, **installed)
+        assert process.returncode == 0, process.stdout + process.stderr

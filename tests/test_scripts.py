@@ -5,12 +5,15 @@ from pathlib import Path
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 
 
-def test_fuzz(python, gpu_name):
-    process = python(SCRIPTS / "fuzz.py", 16, *([] if gpu_name else ["--emulate"]))
-    assert (process.returncode, process.stdout[:14]) == (0, "0 of 16 failed"), process.stdout + process.stderr
+def test_soak_checks_results(python, gpu_name):
+    process = python(SCRIPTS / "soak.py", 400, "--check-every", 1, *["--emulate"] * (gpu_name is None))
+    assert (process.returncode, "400 calls, 400 checked" in process.stdout) == (0, True), (
+        process.stdout + process.stderr
+    )
 
 
-def test_soak_over_the_stub_driver(python, stub_driver):
-    """No kernel runs, and each thread makes too few calls to check one. The stub's "device" stays out of the heap."""
-    process = python(SCRIPTS / "soak.py", 1960, LD_LIBRARY_PATH=stub_driver, MALLOC_MMAP_THRESHOLD_=8192)
-    assert (process.returncode, "1960 calls" in process.stdout) == (0, True), process.stdout + process.stderr
+def test_soak_over_the_stub_driver_leaks_nothing(python, stub_driver):
+    """No kernel runs there. The stub's "device" stays out of the heap."""
+    variables = {"LD_LIBRARY_PATH": stub_driver, "MALLOC_MMAP_THRESHOLD_": 8192}
+    process = python(SCRIPTS / "soak.py", 4000, "--check-every", 0, **variables)
+    assert (process.returncode, "4000 calls" in process.stdout) == (0, True), process.stdout + process.stderr

@@ -20,7 +20,7 @@ def _check_name(context: click.Context, argument: click.Parameter, name: str) ->
     stem = snake_case(name)
     if keyword.iskeyword(stem) or stem in sys.stdlib_module_names or stem in (*sys.modules, "pycuda", "torch"):
         raise click.BadParameter(f"Python has another use for `{stem}`, so {stem}.py would be in its way")
-    if re.search(rf"\b{name}(?:[(),]| =)", _TEMPLATES[".py"].read_text()):
+    if re.search(rf"^(    )?{name}(,$| =)", _TEMPLATES[".py"].read_text(), re.MULTILINE):  # an import, or a constant
         raise click.BadParameter(f"the new file has another use for {name}")
     return name
 

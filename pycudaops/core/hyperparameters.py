@@ -6,7 +6,6 @@ from functools import cache
 from typing import Any
 
 
-@cache
 def defining_class(kind: type) -> Any:
     """Return the least derived class with a constructor, beyond our bases. Subclasses may take other arguments."""
     ours = [base for base in kind.__mro__ if issubclass(base, Hyperparameters)]

@@ -100,7 +100,7 @@ class Caller:
                 else:
                     views.append(_ABSENT if optional and array is None else library_of[type(array)].view(array, name))
             traits, addresses, ends, streams, data = zip(*views)  # noqa: B905
-            key = alpha != 1 or beta != 0, traits
+            key = alpha != 1.0 or beta != 0.0, traits
             input_shape, new, pairs, device, queue, must_wait = self._checked.get(key) or self._check(*key)
 
             for i, j in pairs:
@@ -141,12 +141,17 @@ class Caller:
         return tuple(out)
 
     def _refuse_overlap(self, written: int, other: int, coincide: bool) -> None:
-        name = self._names[other]
+        inputs = self.interface.inputs
+        out, name = (
+            inputs[written] if written < len(inputs) else "out",
+            inputs[other] if other < len(inputs) else "itself",
+        )
         if name != self.op.in_place or not coincide:
             rule = f"{name} itself or separate memory" if name == self.op.in_place else "separate memory"
-            raise ValueError(f"{self._names[written]} overlaps {name}, but must be {rule}")
+            raise ValueError(f"{out} overlaps {name}, but must be {rule}")
 
-    def _check(self, blends: bool, given: tuple[Traits, ...]) -> _Checked:
+    def _check(self, blends: bool, given: tuple[Any, ...]) -> _Checked:
+        """`given` has the `Traits` of each array, or None for an optional one that is left out."""
         first = given[0]
         specs = [
             each and ArraySpec(each.shape, each.dtype, name) for each, name in zip(given, self._names, strict=False)
@@ -198,7 +203,7 @@ class Caller:
         if not writable:
             raise ValueError(f"{self._names[slot]} is read-only, but must be writable. Give a copy, or a new array")
 
-    def _buffers(self, traits: Sequence[Traits]) -> list[Buffer | None]:
+    def _buffers(self, traits: Sequence[Any]) -> list[Buffer | None]:
         return [
             each and Buffer(ArraySpec(each.shape, each.dtype, name), slot, alignment=each.alignment)
             for slot, (each, name) in enumerate(zip(traits, self.interface.arrays, strict=True))

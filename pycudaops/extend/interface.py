@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -37,8 +37,7 @@ class Interface(NamedTuple):
         return scalars
 
 
-@cache
-def interface_of(kind: "type[Op]") -> Interface:
+def _read_interface(kind: "type[Op]") -> Interface:
     where = f"{kind.__module__}.{kind.__qualname__}"
     if not getattr(getattr(kind, "__dataclass_params__", None), "frozen", False):
         raise TypeError(f"{where} must be an Op under @dataclass(frozen=True), since its plans are kept")
@@ -59,7 +58,9 @@ def interface_of(kind: "type[Op]") -> Interface:
     )
 
 
-@cache
+interface_of: Callable[..., Interface] = cache(_read_interface)
+
+
 def gradient_interface(kind: "type[Op]") -> Interface | None:
     """Return the interface of the gradient of `kind`, once it is known that `kind` has all that it asks for."""
     if kind.gradient is None:

@@ -13,7 +13,7 @@ from pycudaops.core.plan import Plan
 from pycudaops.runtime import dlpack, libcuda
 from pycudaops.runtime.context import Allocation, Context
 from pycudaops.runtime.device import BoundPlan, Pool, Streams
-from pycudaops.runtime.launcher import Launcher, Step
+from pycudaops.runtime.launcher import Step, launcher
 from pycudaops.runtime.modules import Modules
 from pycudaops.runtime.packing import Packer, find_signature, pack_launch
 
@@ -51,7 +51,7 @@ class Gpu:
             handle, compiled = modules[launch.source].function(launch.kernel)
             place = pack_launch(packer, launch, compiled, self.limits)
             steps.append(Step(launch.kernel, handle, launch.grid, launch.block, launch.shared_bytes, *place))
-        queue, size = Launcher(self.context, steps, packer).queue, plan.scratch_bytes
+        queue, size = launcher(self.context, steps, packer), plan.scratch_bytes
         if not size:
             return queue
 

@@ -140,30 +140,32 @@ class Packer:
         for field, (place, member) in ctype.fields.items():
             self._write(f"{name}.{field}", member, fields[field], offset + place)
 
-    def filler(self, buffer: Any) -> Callable[[tuple[Any, ...]], None]:
+    def filler(self, buffer: Any) -> Callable[[tuple[Any, ...]], object]:
         """Return a function that writes the arguments to `buffer`, given the values of a call. Every call runs it."""
-        holes = sorted(self._holes)
-        if not holes:
-            buffer[: len(self.data)] = self.data
-            return lambda values: None
+        buffer[: len(self.data)] = self.data
+        if not self._holes:
+            return lambda values: buffer  # This keeps the buffer, into which launches point.
 
         # One `pack_into` writes all: the holes, and the constant stretches between them.
-        layout, stretches, end = "=", [], 0
-        for hole in holes:
-            stretches.append(bytes(self.data[end : hole.offset]))
-            layout += f"{hole.offset - end}s{hole.code}"
-            end = hole.offset + struct.calcsize(f"={hole.code}")
-        buffer[: len(self.data)] = self.data
-        constants, pack_into = tuple(stretches), struct.Struct(layout).pack_into
-        shifted = list(dict.fromkeys((hole.slot, hole.shift) for hole in holes if hole.shift))
+        layout, items, end = "=", list[bytes | _Hole](), 0
+        for hole in sorted(self._holes):
+            if hole.offset > end:
+                layout += f"{hole.offset - end}s"
+                items.append(bytes(self.data[end : hole.offset]))
+            layout, end = layout + hole.code, hole.offset + struct.calcsize(f"={hole.code}")
+            items.append(hole)
+        constants = tuple(dict.fromkeys(item for item in items if isinstance(item, bytes)))
+        shifted = list(dict.fromkeys((hole.slot, hole.shift) for hole in self._holes if hole.shift))
+        places = {item: i for i, item in enumerate((*constants, *shifted))}
 
-        def position(hole: _Hole) -> int:
+        def position(item: bytes | _Hole) -> int:
             """Count in (constants, shifted addresses, values). The scratch space's slot counts from the end."""
-            if hole.shift:
-                return len(constants) + shifted.index((hole.slot, hole.shift))
-            return hole.slot if hole.slot < 0 else len(constants) + len(shifted) + hole.slot
+            if isinstance(item, bytes):
+                return places[item]
+            return places[item.slot, item.shift] if item.shift else item.slot + len(places) * (item.slot >= 0)
 
-        pick = operator.itemgetter(*(index for i, hole in enumerate(holes) for index in (i, position(hole))))
+        pack_into, positions = struct.Struct(layout).pack_into, list(map(position, items))
+        pick = operator.itemgetter(*positions) if len(items) > 1 else lambda given: (given[positions[0]],)
         if not shifted:
             return lambda values: pack_into(buffer, 0, *pick(constants + values))
         return lambda values: pack_into(

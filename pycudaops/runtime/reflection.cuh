@@ -90,9 +90,9 @@ struct Type<T[N]> {
     }
 };
 
-// Only a pointer to a data member matches this.
+// Only a pointer to a data member matches this, since there is no array of functions.
 template <class Member, class Struct>
-constexpr auto data_member(Member Struct::* member) -> decltype(void(sizeof(Member)));
+constexpr auto data_member(Member Struct::* member) -> decltype(void((Member(*)[1]) nullptr));
 
 template <class Member, class Out>
 constexpr void write_field(Out& out, const char* name, unsigned long long offset) {

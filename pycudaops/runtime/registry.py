@@ -16,7 +16,7 @@ from pycudaops.runtime.arrays import on_device, view
 from pycudaops.runtime.arrays.base import common_device, distinct_streams
 from pycudaops.runtime.context import Context, primary_wrapper
 from pycudaops.runtime.gpu import Gpu
-from pycudaops.runtime.launcher import Launcher, Step
+from pycudaops.runtime.launcher import Step, launcher
 from pycudaops.runtime.modules import Function
 from pycudaops.runtime.packing import Packer
 
@@ -175,6 +175,6 @@ class Kernel:
         must_wait = any(found.traits.library.must_wait for found in views.values())
         if must_wait and stream is not None:
             streams = distinct_streams((*streams, 0))  # Borrowed arrays are ready in the order of the default stream.
-        Launcher(gpu.context, [Step(self._name, function, *sizes, shared, *place)], packer).queue((), streams)
+        launcher(gpu.context, [Step(self._name, function, *sizes, shared, *place)], packer)((), streams)
         if must_wait:
             gpu.wait(streams[0])

@@ -1,5 +1,5 @@
-#include "../../cuda/include/divide.cuh"
+#include "divide.cuh"
 
-extern "C" __global__ void divide_all(Index* numbers, Divisor d) {
-    numbers[thread_index()] = divide(numbers[thread_index()], d);
+extern "C" __global__ void divide_all(NUMBER* numbers, Divisor d) {
+    numbers[threadIdx.x] = divide(numbers[threadIdx.x], d);
 }

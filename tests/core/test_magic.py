@@ -1,4 +1,4 @@
-import struct
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -6,9 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pycudaops import magic32
-from pycudaops.core.magic import divisor
-from pycudaops.core.plan import Launch, Plan, Slot, Source
-from pycudaops.runtime.arrays import view
+from pycudaops.extend import Op, divisor
 
 TOP = 2**32 - 1
 sizes = st.integers(0, 32).flatmap(lambda bits: st.integers(0, 2**bits - 1))
@@ -48,17 +46,24 @@ def test_magic32_refuses_values_out_of_range(nmax, d):
         magic32(nmax, d)
 
 
-@pytest.mark.parametrize("d", [1, 2, 3, 7, 641, 65537, 2**31 - 1, 2**31 + 1, TOP, 2**40 + 1, 2**63 - 1])
-@pytest.mark.parametrize(("dtype", "top"), [(np.uint32, TOP), (np.uint64, 2**63 - 1)])
-def test_device_code_divides(device, request, dtype, top, d):
+@dataclass(frozen=True)
+class Divide(Op):
+    d: int
+
+    results = ("numbers",)
+    infer = reference = lambda self, numbers: numbers
+
+    def plan(self, p, numbers):
+        code = p.source("divide.cu", NUMBER=numbers.dtype)
+        p.launch(code, "divide_all", grid=1, block=numbers.size, numbers=numbers, d=divisor(self.d))
+
+
+@pytest.mark.parametrize("d", [1, 2, 3, 7, 641, 65537, 2**31 - 1, 2**31, 2**31 + 1, TOP, 2**40 + 1, 2**63 - 1])
+@pytest.mark.parametrize(("dtype", "top"), [(np.uint32, TOP), (np.int32, 2**31 - 1), (np.uint64, 2**63 - 1)])
+def test_device_code_divides(device, dtype, top, d):
     if d == 7:
-        assert struct.unpack_from("=QQ", divisor(d))[1] >= 2**32, "this case is here for its 33-bit multiplier"
-    dividends = np.array(
-        [*hardest_dividends(top, d), *np.random.default_rng(d).integers(top, size=200).tolist()], dtype
-    )
-    array = device.upload(dividends)
-    found = view(array, "test", "array")
-    source = Source.of(request.path.with_name("divide.cu"), {"WIDE_INDEX": top > TOP})
-    plan = Plan((Launch(source, "divide_all", 1, len(dividends), (Slot(0), divisor(d))),))
-    found.form.runner.bind(plan)((found.address,), (), None)
-    assert device.download(array).tolist() == [n // d for n in dividends.tolist()]
+        assert divisor(d)["multiplier"] >= 2**32, "this case is here for its 33-bit multiplier"
+    dividends = [*hardest_dividends(top, d), *np.random.default_rng(d).integers(top, size=200).tolist()]
+    dividends += [-n - 1 for n in dividends] if dtype is np.int32 else []
+    quotients = Divide(d)(device.upload(np.array(dividends, dtype)))
+    assert device.download(quotients).tolist() == [-(-n // d) if n < 0 else n // d for n in dividends]

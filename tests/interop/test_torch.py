@@ -61,7 +61,7 @@ class Calls(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("name", sorted(set(nn.__all__) - {"BlurPool"}))
+@pytest.mark.parametrize("name", sorted(set(nn.__all__) - {"BlurPool", "module_for"}))
 def test_arguments_are_the_layers(name):
     assert inspect.signature(getattr(nn, name)) == inspect.signature(getattr(pycudaops, name))
 
@@ -241,10 +241,11 @@ def test_stored_modules_open_and_operators_keep_their_arguments():
     """Never regenerate the files: add new ones."""
     stored = Path(__file__).with_name("stored")
     modules = torch.load(stored / "modules-0.1.0.pt", weights_only=False)
-    assert list(modules) == list(CASES)
-    for name, module in modules.items():
-        fresh, inputs = make(name, "cpu")
-        assert repr(module) == repr(fresh)
+    assert len(modules) == 11
+    for module in modules.values():
+        fresh = eval(repr(module), vars(nn) | {"inf": np.inf})
+        inputs = [torch.rand(2, 3, 5, 6), *[torch.rand(2, 3, 2)] * isinstance(module, nn.RadialMask)]
+        assert vars(module) == vars(fresh)
         assert_close(module(*inputs), fresh(*inputs))
     for schema in (stored / "schemas-0.1.0.txt").read_text().splitlines():
         assert str(getattr(torch.ops.pycudaops, schema.split("(")[0].split("::")[1]).default._schema) == schema

@@ -5,14 +5,13 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from pycudaops.layers.argsort_plans import plan_scatter, plan_sort
-from pycudaops.layers.base import Operands
 
 from pycudaops import Argsort
 from pycudaops.testing.compare import check_case
 from pycudaops.testing.declarations.argsort import BENCHMARKS, DATA, scatter_case, sort_case
 from pycudaops.testing.emulator import LIMITS, Emulator
 from pycudaops.testing.selftest import run_case
+from tests.planning import both_plans
 
 FLOATS = st.sampled_from(["float16", "bfloat16", "float32", "float64"])
 
@@ -69,10 +68,8 @@ def test_kernels_for_a_card_with_little_shared_memory(case):
 def test_scratch_is_at_most_one_and_a_half_full_results(rows, bits, exponent, name):
     width, dtype = int(2**bits), np.dtype(name)
     for k in (width, int(width**exponent)):
-        full, kept = (rows, width), (rows, k)
-        sort = plan_sort(False, Operands((full, kept, kept), (16, 16, 16), dtype, False, LIMITS))
-        scatter = plan_scatter(np.dtype(np.int32), Operands((kept, kept, full), (16, 16, 16), dtype, False, LIMITS))
-        assert max(sum(sort.scratch), sum(scatter.scratch)) <= 1.5 * rows * width * (dtype.itemsize + 4)
+        for plan in both_plans(Argsort(k), (rows, width), dtype):
+            assert plan.scratch_bytes <= 1.5 * rows * width * (dtype.itemsize + 4)
 
 
 def test_bprop_uses_the_last_fprop(side):

@@ -1,15 +1,16 @@
+from math import ceil, prod
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from pycudaops.layers.base import Operands
-from pycudaops.layers.channel_max_pool_plans import plan_forward
 
 from pycudaops import ChannelMaxPool
+from pycudaops.extend import round_up
 from pycudaops.testing.compare import generator_for
 from pycudaops.testing.declarations.channel_max_pool import pool_case, unpool_case
-from pycudaops.testing.emulator import LIMITS
 from pycudaops.testing.selftest import run_case
+from tests.planning import plan_of
 
 
 @st.composite
@@ -62,7 +63,6 @@ def test_index_outside_its_window_leaves_out_untouched_or_is_skipped(side):
 @given(problems(channels=100_000, sides=9000), st.sampled_from([2, 4, 8]))
 def test_scratch_is_under_a_twentieth_of_the_input(problem, itemsize):
     layer, shape = problem
-    windows = layer._windows("x", shape)
-    result = (shape[0], *windows.cells)
-    plan = plan_forward(windows, Operands((shape, result, result), (16,) * 3, np.dtype(f"f{itemsize}"), False, LIMITS))
-    assert sum(plan.scratch) < 0.05 * itemsize * np.prod(shape, dtype=float)
+    assert plan_of(layer.op, (shape, f"f{itemsize}")).scratch_bytes <= round_up(
+        ceil(0.05 * itemsize * prod(shape)), 256
+    )

@@ -2,15 +2,13 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from pycudaops.layers.base import Operands
-from pycudaops.testing.cases import both_passes, in_layout
 
 from pycudaops import GaussianPool
-from pycudaops.layers import image
 from pycudaops.layers.gaussian_pool import gaussian_taps
 from pycudaops.testing.declarations.gaussian_pool import BENCHMARKS
-from pycudaops.testing.emulator import LIMITS
+from pycudaops.testing.images import both_passes, in_layout
 from pycudaops.testing.selftest import run_case
+from tests.planning import both_plans
 
 
 @st.composite
@@ -85,12 +83,8 @@ def test_normalised_weights_stay_finite(sigma, mean, expected):
 def test_benchmark_rows_are_one_launch_with_no_scratch():
     for shape, window, stride in BENCHMARKS:
         for layout in ("NCHW", "NHWC", "CHWN"):
-            layer, big = GaussianPool(window, stride, layout=layout), in_layout(layout, shape)
-            small = layer._output_shape("x", big)
-            for backward, shapes in ((False, (big, small)), (True, (small, big))):
-                operands = Operands(shapes, (16, 16), np.dtype(np.float16), False, LIMITS)
-                plan = image._plan(layer._resampling, layout, backward, operands)
-                assert (len(plan.launches), plan.scratch) == (1, ()), plan
+            for plan in both_plans(GaussianPool(window, stride, layout=layout), in_layout(layout, shape), "float16"):
+                assert (len(plan.launches), plan.scratch_bytes) == (1, 0), plan
 
 
 def test_nan_reaches_only_the_windows_that_hold_it(side):

@@ -2,17 +2,16 @@
 
 import numpy as np
 import pytest
-from pycudaops.testing.cases import both_passes
 
 from pycudaops import Aggregate, Argsort, ChannelMaxPool, GaussianPool, MergeMatches, NearestUpsample, RadialMask
-from pycudaops.layers import image, nearest_upsample, radial_mask
+from pycudaops.layers import nearest_upsample, radial_mask
+from pycudaops.layers.aggregate import plan as aggregate_plan
 from pycudaops.layers.pooling import fast, general
-from pycudaops.layers.pyramid import aggregate_plans
-from pycudaops.runtime.context import Context
 from pycudaops.testing.compare import compare, generator_for
 from pycudaops.testing.declarations import aggregate, backtrack, channel_max_pool, matcher
 from pycudaops.testing.declarations import radial_mask as masks
 from pycudaops.testing.declarations.argsort import scatter_case, sort_case
+from pycudaops.testing.images import both_passes
 from pycudaops.testing.samples import check_samples
 from pycudaops.testing.selftest import run_case
 
@@ -22,12 +21,10 @@ from pycudaops.testing.selftest import run_case
     [GaussianPool(3, 2, 1), GaussianPool(3, 2, 1, layout="NHWC"), GaussianPool(17, 2, 8), NearestUpsample()],
     ids=repr,
 )
-def test_wide_indices(monkeypatch, request, gpu_name, layer):
+def test_wide_indices(monkeypatch, gpu_name, layer):
     for module in (fast, general, nearest_upsample):
         monkeypatch.setattr(module, "needs_wide_index", lambda *counts: True)
     monkeypatch.setattr(fast, "supports", lambda problem: len(problem.down.taps) <= fast.MAX_TAPS)
-    image._plan.cache_clear()
-    request.addfinalizer(image._plan.cache_clear)
     for case in both_passes(layer, (2, 16, 9, 11)):
         assert run_case(case, emulate=gpu_name is None) <= 1
 
@@ -38,7 +35,7 @@ def test_radial_mask_with_wide_indices(monkeypatch, gpu_name):
 
 
 def test_unpooled_aggregate_with_wide_indices(monkeypatch, gpu_name):
-    monkeypatch.setattr(aggregate_plans, "counts_fit", lambda level: False)
+    monkeypatch.setattr(aggregate_plan, "counts_fit", lambda level: False)
     for method in ("fprop", "bprop"):
         case = aggregate.aggregate_case(Aggregate(1, pool=False), method, (2, 3, 40, 50))
         assert run_case(case, emulate=gpu_name is None) <= 1
@@ -46,24 +43,24 @@ def test_unpooled_aggregate_with_wide_indices(monkeypatch, gpu_name):
 
 @pytest.mark.parametrize("sides", [(13, 18), (14, 19)])
 def test_matcher_with_the_kernels_for_wide_images(monkeypatch, gpu_name, sides):
-    monkeypatch.setattr(aggregate_plans, "_walk", lambda call, backward: None)
+    monkeypatch.setattr(aggregate_plan.Averaging, "_walk", lambda self, backward: False)
     assert run_case(matcher.correlation_case(sides, 48), emulate=gpu_name is None) <= 1
 
 
 def volumes_past_two_to_the_32():
     """Each kernel of the pyramid: the fast ones, and the general ones on maps too wide for those."""
     for shape in ((150, 147, 385, 513), (97, 100, 211, 2101)):
-        yield from aggregate.rows_for(Aggregate(1), shape, "float16")
-        yield from aggregate.rows_for(Aggregate(2, pool=False), shape, "float16")
-        yield backtrack.row_for(1, shape, "float16")
-    yield from masks.rows_for((150, 147, 385, 513), "float16")
+        yield from aggregate.benchmarks_for(Aggregate(1), shape, "float16")
+        yield from aggregate.benchmarks_for(Aggregate(2, pool=False), shape, "float16")
+        yield backtrack.benchmark_for(1, shape, "float16")
+    yield from masks.benchmarks_for((150, 147, 385, 513), "float16")
     for shape in ((1, 22050, 385, 513), (3, 7350, 385, 513), (2, 2000, 131, 8201)):
-        yield from channel_max_pool.rows_for(ChannelMaxPool(4), shape, "float16")
+        yield from channel_max_pool.benchmarks_for(ChannelMaxPool(4), shape, "float16")
 
 
 def test_more_than_two_to_the_32_elements(gpu):
     """One test, so that only one of these holds the card's memory at a time."""
-    if Context.default().cuda.mem_get_info()[0] < 66e9:
+    if gpu.free_bytes() < 66e9:
         pytest.skip("needs 66 GB of device memory")
     cases = [
         *both_passes(GaussianPool(3, 2, 1), (7, 33, 250, 251), "float16"),

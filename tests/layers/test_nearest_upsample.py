@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from pycudaops.testing.cases import both_passes, in_layout
 
 from pycudaops import NearestUpsample
+from pycudaops.testing.images import both_passes, in_layout
 from pycudaops.testing.selftest import run_case
 
 scales = st.tuples(st.integers(1, 6), st.integers(1, 8))

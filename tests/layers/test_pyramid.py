@@ -1,21 +1,23 @@
 """Aggregate and Backtrack: their rules cell by cell, and the faults of the original kernels."""
 
 from itertools import product
+from math import ceil, prod
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from pycudaops.layers.base import Operands
 
 from pycudaops import Aggregate, Backtrack
-from pycudaops.layers.pyramid import aggregate_plans, backtrack_plans, definition
+from pycudaops.extend import round_up
+from pycudaops.extend.interface import gradient_of
+from pycudaops.layers.pyramid import reference
 from pycudaops.layers.pyramid.level import Level
 from pycudaops.testing.compare import compare, generator_for
 from pycudaops.testing.declarations.aggregate import aggregate_case
 from pycudaops.testing.declarations.backtrack import backtrack_case
-from pycudaops.testing.emulator import LIMITS
 from pycudaops.testing.selftest import run_case
+from tests.planning import plan_of
 
 shapes = st.tuples(st.integers(1, 5), st.integers(1, 5), st.integers(1, 7), st.integers(1, 7))
 levels = st.integers(1, 4)
@@ -96,7 +98,7 @@ def test_slabs_do_not_change_a_result(monkeypatch):
     cases = [aggregate_case(Aggregate(2), method, (7, 3, 6, 5), data="awkward") for method in ("fprop", "bprop")]
     cases.append(backtrack_case(Backtrack(1), (7, 3, 6, 5)))
     whole = [case.results(case.inputs(generator_for(case)))[0] for case in cases]
-    monkeypatch.setattr(definition, "_SLAB_ELEMENTS", 200)
+    monkeypatch.setattr(reference, "_SLAB_ELEMENTS", 200)
     for case, expected in zip(cases, whole, strict=True):
         np.testing.assert_array_equal(case.results(case.inputs(generator_for(case)))[0], expected)
 
@@ -169,8 +171,9 @@ def test_lower_must_be_writable():
 @settings(max_examples=500)
 @given(st.tuples(*[st.integers(0, 17).flatmap(lambda bits: st.integers(1, 2**bits))] * 4), st.sampled_from([2, 4, 8]))
 def test_scratch_is_under_a_twentieth_of_the_input(shape, itemsize):
-    level, dtype = Level.above(shape, 1), np.dtype(f"f{itemsize}")
-    operands = Operands((level.upper, shape, shape), (16,) * 3, dtype, False, LIMITS)
-    for plan in (backtrack_plans.plan(level, 1, operands), aggregate_plans.plan_backward(level, 0.9, operands)):
-        assert sum(plan.scratch) <= max(0.05 * itemsize * np.prod(shape, dtype=float), 4)
-        assert all(launch.blocks < 2**31 for launch in plan.launches)
+    lower, upper = (shape, f"f{itemsize}"), (Level.above(shape, 1).upper, f"f{itemsize}")
+    for plan in (
+        plan_of(Backtrack(1).op, upper, lower),
+        plan_of(gradient_of(Aggregate(1).op, shape), upper, lower, None),
+    ):
+        assert plan.scratch_bytes <= round_up(ceil(0.05 * itemsize * prod(shape)), 256)

@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from PIL import Image
-from pycudaops.testing.matcher_benchmark import moved_pair
 
 from pycudaops.cli import main
 from pycudaops.core.drafts import draft_beside
+from pycudaops.testing.matcher_timings import moved_pair
 
 ROOT = Path(__file__).parents[2]
 FRAMES = ["0.ppm", "1.ppm", "été 2.ppm"]

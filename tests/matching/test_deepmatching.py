@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from PIL import Image
-from pycudaops.matching.image_files import read_image
-from pycudaops.testing.matcher_benchmark import moved_pair
 
 from pycudaops.cli import main
+from pycudaops.files.images import read_image
 from pycudaops.matching import search
+from pycudaops.testing.matcher_timings import moved_pair
 
 A, B = moved_pair(96, 80, (8, 4))
 

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from PIL import Image
-from pycudaops.testing.matcher_benchmark import moved_pair
 
 from pycudaops.cli import main
 from pycudaops.matching import Matcher, densify, engines
+from pycudaops.testing.matcher_timings import moved_pair
 
 A, B = (Image.fromarray(image).quantize(200).convert("RGB") for image in moved_pair(88, 64, (6, 4)))
 
@@ -154,7 +154,7 @@ def test_bad_arguments(match, message, arguments):
 
 
 def test_a_job_too_large(match, monkeypatch):
-    for engine in (engines.Cpu, engines.Gpu):
+    for engine in (engines.HostEngine, engines.DeviceEngine):
         monkeypatch.setattr(engine, "bytes_free", lambda self: 2 * 10**9)
     Image.new("L", (4000, 3000)).save("large.png")
     refused(match, "fits", "large.png", "large.png")

@@ -5,16 +5,17 @@ import numpy as np
 import pytest
 import skimage.data
 from PIL import Image
-from pycudaops.layers.base import Operands
-from pycudaops.testing.matcher_benchmark import moved_pair
 
 from pycudaops import Aggregate, Backtrack, ChannelMaxPool, Error
-from pycudaops.matching import Matcher, correlation_plans, densify, engines, search
+from pycudaops.matching import Matcher, densify, engines, search
 from pycudaops.matching.correlation import Correlate
-from pycudaops.matching.levels import count_bests, levels_above
+from pycudaops.matching.levels import levels_above
+from pycudaops.matching.pipeline import MatchImages
 from pycudaops.testing import accuracy
 from pycudaops.testing.declarations.matcher import unit
-from pycudaops.testing.emulator import LIMITS
+from pycudaops.testing.emulator import Emulator
+from pycudaops.testing.matcher_timings import moved_pair
+from tests.planning import plan_of
 
 PAIR = moved_pair(88, 64, (6, 4))
 ASTRONAUT = Image.fromarray(skimage.data.astronaut())
@@ -53,20 +54,46 @@ def test_pieces_give_what_the_whole_pyramid_does(grid, sides):
 
 @pytest.mark.parametrize(("grid", "sides"), [((7, 6), (27, 66)), ((1, 3), (14, 9))])
 def test_kernels_find_the_same_bests_in_noise(device, grid, sides):
-    """Rounding may turn a few near ties. Here blocks are also won by scores that gained nothing."""
+    """Here blocks are also won by scores that gained nothing. Each winner must be the best but for rounding."""
     descriptors = [given.astype(np.float16) for given in random_descriptors(grid, sides, 48)]
-    scores, pairs, mutual = Correlate().fprop(*descriptors)
-    found = [device.download(result) for result in Correlate().fprop(*map(device.upload, descriptors))]
-    assert np.mean(found[1] == pairs) > 0.95
-    assert np.mean(np.isclose(found[0], scores, atol=4e-3)) > 0.95
-    np.testing.assert_array_equal(found[2], np.isin(found[1][: len(mutual)], found[1][len(mutual) :]))
+    best, _, _ = Correlate()(*descriptors)
+    scores, pairs, mutual = map(device.download, Correlate()(*map(device.upload, descriptors)))
+    level_0 = whole_pyramid(*(given.astype(np.float32) for given in descriptors))[0]
+    np.testing.assert_allclose(scores, best, atol=4e-3)
+    np.testing.assert_allclose(level_0.flat[pairs], best, atol=4e-3)
+    i, j, y, x = np.unravel_index(pairs, level_0.shape)
+    np.testing.assert_array_equal((i * grid[1] + j)[: len(mutual)], np.arange(len(mutual)))
+    np.testing.assert_array_equal(
+        (y // 4 * (sides[1] // 4) + x // 4)[len(mutual) :], np.arange(len(pairs) - len(mutual))
+    )
+    np.testing.assert_array_equal(mutual, np.isin(pairs[: len(mutual)], pairs[len(mutual) :]))
+
+
+def test_the_whole_matcher_runs_under_emulation(monkeypatch):
+    monkeypatch.setattr(Matcher, "_find_gpu", lambda self: Emulator())
+    emulated, host = Matcher(device="gpu"), Matcher(device="cpu")
+    for pair in (PAIR, (PAIR[0][:40, 8:] / 255, PAIR[1]), PAIR):  # Kept arrays are replaced, and then again.
+        matches, expected = emulated.match(*pair), host.match(*pair)
+        np.testing.assert_array_equal(matches[:, :4], expected[:, :4])
+        np.testing.assert_allclose(matches[:, 4], expected[:, 4], rtol=4e-3)
+    positions = random_descriptors((1, 1), (21, 25), 30)[1]
+    for put in (np.asarray, Emulator().upload):
+        matches = emulated.match_descriptors(put(positions[5:17:4, 3:23:4].copy()), put(positions))
+        assert (matches[:, 2:4] - matches[:, :2]).tolist() == [[1, 3]] * 15
+
+
+def test_a_run_is_one_plan_whose_size_is_known_beforehand():
+    plan = plan_of(MatchImages(2, half=True), *[((375, 1242, 3), "uint8")] * 2)
+    assert {"describe_pixels", "cut_patches", "correlate_up", "read_bests"} < {
+        launch.kernel for launch in plan.launches
+    }
+    needed = engines.DeviceEngine(2, Emulator()).bytes_for_images((375, 1242), (375, 1242), 2)
+    assert plan.scratch_bytes < needed < 1.03 * plan.scratch_bytes
 
 
 @pytest.mark.parametrize("level_0", [(46, 155, 188, 622), (135, 240, 541, 961), (2, 300, 9, 2400), (300, 2, 2400, 9)])
 def test_level_0_is_never_stored(level_0):
-    shapes = ((*level_0[:2], 144), (*level_0[2:], 144), (sum(count_bests(level_0)),))
-    (scratch,) = correlation_plans.plan(Operands(shapes, (16,) * 5, np.dtype(np.float16), False, LIMITS)).scratch
-    assert scratch == pytest.approx(correlation_plans.pyramid_bytes(level_0), rel=0.01)
+    scratch = plan_of(Correlate(), ((*level_0[:2], 144), "float16"), ((*level_0[2:], 144), "float16")).scratch_bytes
     assert scratch < (0.36 if min(level_0) > 9 else 0.8) * 2 * np.prod(level_0, dtype=float)
 
 
@@ -181,7 +208,7 @@ def test_descriptors_do_not_cross_sides(device):
 
 
 def test_a_job_too_large_names_the_downscale_that_fits(matcher, monkeypatch):
-    for engine in (engines.Cpu, engines.Gpu):
+    for engine in (engines.HostEngine, engines.DeviceEngine):
         monkeypatch.setattr(engine, "bytes_free", lambda self: 2 * 10**9)
     image = np.zeros((3000, 4000), np.uint8)
     with pytest.raises(MemoryError, match=r"needs [\d,.]+ GB of .*memory, but 2.0 GB is free") as refusal:

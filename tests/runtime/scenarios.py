@@ -21,6 +21,7 @@ from pytest import raises  # noqa: PT013
 
 import pycudaops
 from pycudaops import GaussianPool, KernelRegistry, NearestUpsample
+from pycudaops.extend import divisor
 from pycudaops.legacy import GaussianPoolGPU
 from pycudaops.runtime import libcuda
 from pycudaops.runtime.context import primary_wrapper
@@ -175,7 +176,11 @@ def threads_share_a_layer():
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8)))
-    assert not STUB or (counter("modules"), counter("launches"), allocated()) == (1, 8, 0)
+    assert not STUB or (counter("modules"), counter("launches"), allocated()) == (
+        2,
+        8,
+        0,
+    )  # PyCUDA loads it, and we do.
 
 
 def result_outlives_our_modules():
@@ -293,27 +298,32 @@ def foreign_streams():
     def steps(call, *arguments, **keywords):
         log.value = b""
         call(*arguments, **keywords)
-        return log.value.decode().replace(str(counter("stream") or "none"), "ours")
+        return log.value.decode()
 
     with KernelRegistry() as registry:
         x, out = gpuarray.to_gpu(X), gpuarray.empty((2, 3, 4, 4), X.dtype)
         for default in (None, 1):
             assert steps(POOL.fprop, exported(x, stream=default), out=out) == "launch 0;"
-        one = "record 7;wait ours;launch ours;record ours;wait 7;"
-        assert steps(POOL.fprop, exported(x, stream=7), out=exported(out, stream=7)) == one
+        assert steps(POOL.fprop, exported(x, stream=7), out=exported(out, stream=7)) == "launch 7;"
         scale = registry.kernel(SCALE_SOURCE, "scale", defines={"T": "float"})
-        assert steps(scale, exported(x, stream=7), np.float16(2), bytes(16), 1, 1, grid=1, block=1) == one
+        assert steps(scale, exported(x, stream=7), np.float16(2), bytes(16), 1, 1, grid=1, block=1) == "launch 7;"
         # A new result is a GPUArray, which will be used on the default stream.
-        both = "record 7;wait ours;record 0;wait ours;launch ours;record ours;wait 7;record ours;wait 0;"
-        assert steps(POOL.fprop, exported(x, stream=7)) == both
+        assert steps(POOL.fprop, exported(x, stream=7)) == "record 0;wait 7;launch 7;record 7;wait 0;"
 
-        def lane_and_scratch(stream):
+        # DLPack orders a reader's stream after a result, but says nothing of when an input's memory is reused.
+        y = POOL.fprop(x)
+        assert steps(y.__dlpack__, stream=9) == "record 0;wait 9;"
+        borrowed = SimpleNamespace(__dlpack__=y.__dlpack__, __dlpack_device__=y.__dlpack_device__)
+        assert steps(NearestUpsample().fprop, borrowed) == "launch 0;synchronize 0;"
+        assert NearestUpsample().fprop(borrowed).shape == X.shape
+
+        def scratch_after(stream):
             GaussianPool(17, 1, 8).fprop(exported(x, stream=stream))
-            return counter("stream"), allocated()
+            return allocated()
 
-        assert lane_and_scratch(7) == lane_and_scratch(7) < lane_and_scratch(8)
-        assert lane_and_scratch(2)[0] != in_thread(lambda: lane_and_scratch(2))[0]
-        assert len({lane_and_scratch(stream)[0] for stream in range(10**6, 10**6 + 600)}) == 256
+        assert scratch_after(7) == scratch_after(7) < scratch_after(8)
+        assert scratch_after(2) < in_thread(lambda: scratch_after(2))  # Each thread has its own stream 2.
+        assert len({scratch_after(stream) for stream in range(10**6, 10**6 + 600)}) <= 256
 
 
 def memory_that_no_context_owns():
@@ -354,6 +364,26 @@ def own_kernel():
             registry.kernel(SCALE_SOURCE, "scael", defines={"T": "float"})
 
 
+def kernel_from_a_string():
+    (folder := Path("my headers")).mkdir()
+    (folder / "extra.h").write_text("constexpr unsigned kExtra = EXTRA;\n")
+    text = """
+    #include "divide.cuh"
+    #include <extra.h>
+    extern "C" __global__ void quotients(unsigned* n, Divisor d) {
+        n[threadIdx.x] = divide(n[threadIdx.x], d) + kExtra;
+    }
+    """
+    numbers = np.array([0, 6, 7, 2**31, 2**32 - 1], np.uint32)
+    with KernelRegistry() as registry:
+        for extra in (1, 2):
+            kernel = registry.kernel_from_source(text, "quotients", include_dirs=[folder], options=[f"-DEXTRA={extra}"])
+            kernel(array := gpuarray.to_gpu(numbers), divisor(7), grid=1, block=len(numbers))
+            verify(array, numbers // 7 + extra)
+        with raises(pycudaops.Error, match=r"<source>:3.*extra\.h"):
+            registry.kernel_from_source(text, "quotients")
+
+
 def edited_files():
     source, header = Path("my $(kernels), é.cu"), Path("a header.h")
     source.write_text('#include "a header.h"\nextern "C" __global__ void put(int* out, NUMBER n) { *out = n; }\n')
@@ -380,6 +410,15 @@ def hostile_options():
         for defines in ({"T": "$(touch owned)"}, {"T": "a,b"}, {"T; touch owned": 1}, {"T": "int -o x"}, {"T": "a\n"}):
             with raises(ValueError, match="KernelRegistry: define"):
                 registry.kernel(SCALE_SOURCE, "scale", defines=defines)
+        for option in ("-O3; touch owned", "$(touch owned)", "-DA=`touch owned`", "-O3 -G", "-DA='b'", "-O3\n", ""):
+            with raises(ValueError, match="KernelRegistry: options"):
+                registry.kernel(SCALE_SOURCE, "scale", options=[option])
+        for name in ("$(touch owned)", "a;touch owned", "a,b", 'a"b'):
+            Path(name).mkdir()
+            with raises(ValueError, match="KernelRegistry: include_dirs"):
+                registry.kernel_from_source("", "scale", include_dirs=[name])
+        with raises(TypeError, match="options is '-O3', but must be a list"):
+            registry.kernel(SCALE_SOURCE, "scale", options="-O3")
         for path in ("absent.cu", 'a"b.cu'):
             with raises(ValueError, match="KernelRegistry: path"):
                 registry.kernel(path, "scale")

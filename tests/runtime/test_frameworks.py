@@ -1,4 +1,4 @@
-"""Bare layers on PyTorch's, CuPy's and JAX's arrays. Without a GPU, only PyTorch's CPU tensors are tested."""
+"""Bare layers on PyTorch's and CuPy's arrays. Without a GPU, only PyTorch's CPU tensors are tested."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,9 +12,8 @@ import torch
 import pycudaops
 from pycudaops import Argsort, Backtrack, GaussianPool, KernelRegistry, MergeMatches, NearestUpsample
 from pycudaops.matching import Matcher
-from pycudaops.runtime import gpuarrays
 from pycudaops.runtime.context import Context
-from pycudaops.runtime.launcher import Launcher
+from pycudaops.runtime.gpu import Gpu
 from pycudaops.testing.compare import check_case, compare
 from pycudaops.testing.declarations import all_declarations
 
@@ -209,7 +208,7 @@ def test_unknown_library_gives_a_gpuarray_that_follows_its_stream(cuda):
             cupy.stall()
             x.fill(level)
             y = WIDE.fprop(SimpleNamespace(__cuda_array_interface__=x.__cuda_array_interface__))
-            assert compare(gpuarrays.download(y), WIDE.fprop(np.full_like(X, level))) <= 1
+            assert compare(Gpu.default().download(y), WIDE.fprop(np.full_like(X, level))) <= 1
 
 
 def test_capture_in_a_graph(library):
@@ -228,10 +227,10 @@ def test_capture_in_a_graph(library):
 
 
 def test_scratch_is_the_librarys(library):
-    launcher = Launcher.of(Context.primary(0))
-    launcher.release_scratch()
+    gpu = Gpu.of(Context.primary(0))
+    gpu.release_scratch()
     WIDE.fprop(library.upload(X))
-    assert not launcher._scratch
+    assert not gpu._scratch
 
 
 def test_threads_on_their_own_streams(library):
@@ -247,9 +246,9 @@ def test_threads_on_their_own_streams(library):
 
 def test_gpuarrays_mix_with_the_primary_contexts_arrays(library):
     with KernelRegistry():
-        out = gpuarrays.upload(X)
+        out = Gpu.default().upload(X)
     WIDE.fprop(library.upload(X), out=out)
-    assert compare(gpuarrays.download(out), WIDE.fprop(X)) <= 1
+    assert compare(Gpu.default().download(out), WIDE.fprop(X)) <= 1
 
 
 def descriptors():
@@ -279,11 +278,12 @@ def test_matcher_takes_cpu_tensors():
 PRELUDE = """
 import numpy as np, pytest
 from pycudaops import GaussianPool, KernelRegistry
-from pycudaops.runtime import gpuarrays, libcuda
+from pycudaops.runtime import libcuda
+from pycudaops.runtime.gpu import Gpu
 X, pool = np.random.rand(2, 3, 8, 8).astype("f"), GaussianPool(17, 1, 8)
 def check(y): np.testing.assert_allclose(y, pool.fprop(X), atol=1e-5)
 def ours():
-    with KernelRegistry(): check(gpuarrays.download(pool.fprop(gpuarrays.upload(X))))
+    with KernelRegistry(): check(Gpu.default().download(pool.fprop(Gpu.default().upload(X))))
 def theirs():
     import torch
     x = torch.tensor(X, device="cuda")
@@ -303,7 +303,7 @@ PROGRAMS = {
 x = theirs()
 import pycuda.driver
 context = pycuda.driver.Device(0).make_context()
-out = gpuarrays.upload(X)
+out = Gpu.default().upload(X)
 with pytest.raises(ValueError, match="must all be in one. Copy them"): pool.fprop(x, out=out)
 context.pop(); context.detach(); theirs()
 """,
@@ -313,18 +313,25 @@ context.pop(); context.detach(); theirs()
 import os; os.environ["CUPY_CUDA_PER_THREAD_DEFAULT_STREAM"] = "1"
 import cupy; check(pool.fprop(cupy.array(X)).get())
 """,
-    "jax": """
-import os; os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-import jax.numpy; check(gpuarrays.download(pool.fprop(x := jax.numpy.array(X))))
-with pytest.raises(ValueError, match="read-only"): pool.fprop(x + 1, out=x)
+    "cupy capture beside 600 streams": """
+import cupy
+x = cupy.array(X); out, spare = pool.fprop(x), pool.fprop(x)
+def others():
+    for stream in [cupy.cuda.Stream(non_blocking=True) for _ in range(600)]:
+        with stream: small.fprop(x, out=spare)
+small = GaussianPool(3, 1, 1); small.fprop(x, out=spare)
+with cupy.cuda.Stream(non_blocking=True) as stream:
+    small.fprop(x, out=out); stream.synchronize()
+    stream.begin_capture(); small.fprop(x, out=out); others(); small.fprop(x, out=out); graph = stream.end_capture()
+    out.fill(0); graph.launch()
+    np.testing.assert_allclose(out.get(), small.fprop(X), atol=1e-5)
 """,
 }
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_process(name, cuda, python):
-    if (needed := name.split()[0]) in ("cupy", "jax"):
-        pytest.importorskip(needed)
+    if name.startswith("cupy"):
+        pytest.importorskip("cupy")
     process = python("-c", PRELUDE + PROGRAMS[name])
-    assert process.returncode == 0, process.stderr
-    assert name == "jax" or not process.stderr
+    assert (process.returncode, process.stderr) == (0, "")

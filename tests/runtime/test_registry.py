@@ -62,6 +62,7 @@ def assert_clean(process):
         "neon_tensors",
         "exported_arrays",
         "own_kernel",
+        "kernel_from_a_string",
         "edited_files",
         "hostile_options",
     ],

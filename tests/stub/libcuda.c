@@ -136,14 +136,16 @@ int cuModuleLoadDataEx(uint64_t* module, const char* image, unsigned count, int*
     return OK;
 }
 int cuModuleGetFunction(uint64_t* function, uint64_t module, const char* name) { *function = module; return OK; }
+int cuFuncGetAttribute(int* value, int attribute, uint64_t function) { *value = attribute ? 0 : 1024; return OK; }
 int cuStreamCreate(long* stream, unsigned flags) { *stream = 1000 + ++last_id; return OK; }
 int cuEventRecord(long event, long stream) { return current() ? note("record", stream) : INVALID_CONTEXT; }
 int cuStreamWaitEvent(long stream, long event, unsigned flags) { return note("wait", stream); }
+int cuStreamSynchronize(long stream) { return note("synchronize", stream); }
 int cuLaunchKernel(uint64_t function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
                    unsigned shared, long stream, void** parameters, void** extra) {
     if (!current() || current()->id != function) return INVALID_HANDLE;
     if (!gx || !gy || !gz || gy > 65535 || gz > 65535 || !bx || bx * by * bz > 1024) return INVALID_VALUE;
-    memcpy(stub_arguments, extra[1], *(size_t*)extra[3]);
+    if (extra) memcpy(stub_arguments, extra[1], *(size_t*)extra[3]);
     stub_stream = stream;
     __sync_fetch_and_add(&stub_launches, 1);
     return note("launch", stream);

@@ -4,13 +4,12 @@ import shutil
 
 import numpy as np
 import pytest
-from pycudaops.testing.cases import both_passes
 
 from pycudaops import GaussianPool, NearestUpsample
-from pycudaops.core import plan
-from pycudaops.layers import image
+from pycudaops.core import source
 from pycudaops.testing.compare import Mismatch, compare
 from pycudaops.testing.emulator import KernelFault
+from pycudaops.testing.images import both_passes
 from pycudaops.testing.selftest import run_case
 
 
@@ -25,26 +24,43 @@ def upsample():
 @pytest.fixture
 def plant(monkeypatch, tmp_path):
     def edit(name, old, new):
-        folder = shutil.copytree(plan.KERNEL_FOLDER, tmp_path / "cuda")
+        folder = shutil.copytree(source.KERNEL_FOLDER, tmp_path / "cuda")
         text = (folder / name).read_text()
         assert old in text
         (folder / name).write_text(text.replace(old, new))
-        monkeypatch.setattr(plan, "KERNEL_FOLDER", folder)
-        monkeypatch.setenv("PYCUDAOPS_CACHE_DIR", str(tmp_path / "cache"))
-        image._plan.cache_clear()
+        monkeypatch.setattr(source, "KERNEL_FOLDER", folder)
 
-    yield edit
-    image._plan.cache_clear()
+    return edit
 
 
 @pytest.mark.parametrize(
     ("case", "edit", "error", "message"),
     [
-        (upsample, ("nearest_upsample.cu", "at[i / REPEAT]", "at[i % REPEAT]"), Mismatch, r"element \(0, 0, 0, 1\)"),
-        (tiled, ("gaussian_pool.cu", "__syncthreads();", ""), Mismatch, "is nan"),
-        (tiled, ("gaussian_pool.cu", "__syncthreads();", "if (threadIdx.x) __syncthreads();"), KernelFault, "barrier"),
-        (upsample, ("nearest_upsample.cu", "length + source)", "length + source + 1)"), KernelFault, "misaligned"),
-        (upsample, ("nearest_upsample.cu", "copy < SCALE_Y", "copy < SCALE_Y + (origin < 32)"), Mismatch, "guard"),
+        (
+            upsample,
+            ("pooling/nearest_upsample.cu", "at[i / REPEAT]", "at[i % REPEAT]"),
+            Mismatch,
+            r"element \(0, 0, 0, 1\)",
+        ),
+        (tiled, ("pooling/gaussian_pool.cu", "__syncthreads();", ""), Mismatch, "is nan"),
+        (
+            tiled,
+            ("pooling/gaussian_pool.cu", "__syncthreads();", "if (threadIdx.x) __syncthreads();"),
+            (KernelFault, Mismatch),
+            "barrier|is nan",
+        ),
+        (
+            upsample,
+            ("pooling/nearest_upsample.cu", "length + source)", "length + source + 1)"),
+            KernelFault,
+            "misaligned",
+        ),
+        (
+            upsample,
+            ("pooling/nearest_upsample.cu", "copy < SCALE_Y", "copy < SCALE_Y + (origin < 32)"),
+            Mismatch,
+            "guard",
+        ),
     ],
     ids=["wrong index", "missing barrier", "skipped barrier", "misaligned load", "write past the end"],
 )

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import _C, Tensor
-from torch.autograd import forward_ad
 
+forward_ad: Any = torch.autograd.forward_ad
 _library = torch.library.Library("pycudaops", "DEF")  # type: ignore[no-untyped-call]
 
 _PLAIN_KEYS = "CPU CUDA AutogradCPU AutogradCUDA AutocastCPU AutocastCUDA ADInplaceOrView BackendSelect"

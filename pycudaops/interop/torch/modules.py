@@ -2,10 +2,10 @@
 
 import functools
 import inspect
+import itertools
 import json
 import threading
 import typing
-from itertools import count
 from typing import Any, ClassVar
 
 import numpy as np
@@ -44,6 +44,7 @@ class LayerModule(Hyperparameters, torch.nn.Module):
     _layer_class: ClassVar[Any]
     _binding: ClassVar[Binding]
     _is_users: ClassVar[bool] = False
+    _settings: str
 
     __getstate__, __setstate__ = torch.nn.Module.__getstate__, torch.nn.Module.__setstate__
     __repr__ = torch.nn.Module.__repr__
@@ -70,13 +71,8 @@ class LayerModule(Hyperparameters, torch.nn.Module):
                 raise ValueError(
                     f"{type(self).__name__}: {name} requires a gradient, but gets none. Give {name}.detach()"
                 )
-        results = binding.forward(*arguments, self._settings)
-        # A tracer's stand-in for several results is a tuple only once it is indexed.
-        return (
-            results
-            if len(binding.interface.results) == 1
-            else tuple(results[i] for i in range(len(binding.interface.results)))
-        )
+        results, count = binding.forward(*arguments, self._settings), len(binding.interface.results)
+        return results if count == 1 else tuple(results[i] for i in range(count))  # A tracer's proxy is no tuple.
 
 
 class ImageModule(LayerModule):
@@ -127,7 +123,7 @@ def _derive(layer_class: Any, binding: Binding, **members: Any) -> Any:
 
     @functools.wraps(layer_class.__init__, assigned=("__name__",), updated=())
     def construct(self: LayerModule, *arguments: Any, **keywords: Any) -> None:
-        base.__init__(self, layer_class(*arguments, **keywords))  # type: ignore[arg-type]
+        base.__init__(self, layer_class(*arguments, **keywords))
 
     members |= {"__init__": construct, "__doc__": inspect.getdoc(layer_class), "__module__": _PUBLIC_MODULE}
     members |= {"_layer_class": layer_class, "_binding": binding}
@@ -148,7 +144,7 @@ def restore_module(layer_class: type) -> Any:
 def _reduce(self: LayerModule, protocol: int) -> Any:
     if type(self) is not _classes[self._layer_class]:
         return object.__reduce_ex__(self, protocol)  # A subclass is found by its name.
-    return restore_module, (self._layer_class,), self.__getstate__()
+    return restore_module, (self._layer_class,), self.__getstate__()  # type: ignore[no-untyped-call]
 
 
 def module_for(layer_class: type[Layer[Any]]) -> Any:
@@ -163,7 +159,7 @@ def module_for(layer_class: type[Layer[Any]]) -> Any:
         if layer_class in _classes:
             return _classes[layer_class]
         if (defining := defining_class(layer_class)) is layer_class:
-            names = (f"user_{snake_case(layer_class.__name__)}{f'_{n}' * (n > 1)}" for n in count(1))
+            names = (f"user_{snake_case(layer_class.__name__)}{f'_{n}' * (n > 1)}" for n in itertools.count(1))
             binding = bind(layer_class, next(name for name in names if not hasattr(torch.ops.pycudaops, name)))
         else:
             binding = module_for(defining)._binding

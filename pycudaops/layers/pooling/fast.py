@@ -145,7 +145,7 @@ def plan(p: Planner, problem: Problem, tiling: Tiling, source: Buffer, result: B
     row_runs, runs = count_runs(problem, tiling.run_y, tiling.run_x)
     bands, groups = problem.source.outer * row_runs, (tiling.slice or inner) // tiling.channels
     items = bands * runs * groups
-    macros = _macros(problem, tiling, groups) | {"WIDE_INDEX": needs_wide_index(items)}
+    macros: dict[str, Any] = _macros(problem, tiling, groups) | {"WIDE_INDEX": needs_wide_index(items)}
     arguments: dict[str, Any] = {
         "in": source,
         "out": result,

@@ -2,7 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
@@ -30,7 +30,7 @@ class Traits:
     writable: bool = True  # Not set for a NumPy array, since asking a broadcast one warns.
 
 
-traits_of = lru_cache(maxsize=4096)(Traits)
+traits_of: Callable[..., Traits] = lru_cache(maxsize=4096)(Traits)
 
 
 class View(NamedTuple):

@@ -20,17 +20,15 @@ class GPUArrays(ArrayLibrary):
 
     def view(self, array: Any, name: str) -> View:
         # Asking the driver who owns an address takes a microsecond, so the answer stays on the array, as its flags do.
-        known: View | None = array.__dict__.get("_pycudaops_view")
-        if (
-            known is None
-            or known.address != int(array.gpudata or 0)
-            or known.traits.shape != array.shape
-            or known.traits.dtype is not array.dtype
-        ):
-            known = array._pycudaops_view = self.inspect(
-                array, name, array.shape, array.dtype, array.flags.c_contiguous
-            )
-        return known
+        try:
+            shape, dtype, address, known = array._pycudaops_view
+            if address == int(array.gpudata) and shape is array.shape and dtype is array.dtype:
+                return known  # type: ignore[no-any-return]
+        except (AttributeError, TypeError):  # It is new to us, or has no memory.
+            pass
+        found = self.inspect(array, name, array.shape, array.dtype, array.flags.c_contiguous)
+        array._pycudaops_view = array.shape, array.dtype, found.address, found
+        return found
 
     view_output = view
 

@@ -69,9 +69,8 @@ def _with_shared_memory(preprocessed: str) -> str:
     """Make each dynamic array a name for the scheduler's, and each static variable one that it can find and poison."""
 
     def alias(found: re.Match[str]) -> str:
-        element, lines = _ATTRIBUTE.sub("", (found["between"] or "") + found["type"]), "\n" * found[0].count("\n")
-        array = f"{' '.join(element.split())} (*){found['axes']}"
-        return f"auto& {found['name']} = *reinterpret_cast<{array}>(host::dynamic_shared);{lines}"
+        element = _ATTRIBUTE.sub("", (found["between"] or "") + found["type"])
+        return f"auto& {found['name']} = *reinterpret_cast<{element} (*){found['axes']}>(host::dynamic_shared);"
 
     return re.sub(r"\b__shared__\b", "thread_local", _DYNAMIC_SHARED.sub(alias, preprocessed))
 
@@ -91,7 +90,9 @@ def _compile(source: Source, command: tuple[str | Path, ...], private: Path) -> 
     main.write_text(f'#include "{prepared / "host.h"}"\n{source.text}')
     options = [f"-I{folder}" for folder in (*source.include_dirs, *sources.header_folders(sources.KERNEL_FOLDER))]
     options += [option for option in source.options if option.startswith(("-D", "-U", "-I"))]  # The rest are nvcc's.
-    preprocessed = _run(source, *command, _CHECKED, *options, "-E", "-fpch-preprocess", "-Wundef", main)
+    preprocessed = _run(
+        source, *command, _CHECKED, *options, "-E", "-ftrack-macro-expansion=0", "-fpch-preprocess", "-Wundef", main
+    )
     reflection.refuse_undefined_macros(source, preprocessed.stderr)
 
     own = reflection.own_text(source, preprocessed.stdout)

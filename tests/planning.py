@@ -1,0 +1,43 @@
+"""Plans for arrays of any size, with no memory behind them and nothing compiled."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pycudaops.extend import ArraySpec, Buffer
+from pycudaops.extend.interface import gradient_of, infer_results, interface_of
+from pycudaops.extend.planner import build_plan
+from pycudaops.testing.compare import generator_for
+from pycudaops.testing.emulator import LIMITS, Emulator
+
+
+def plan_of(op, *inputs):
+    """`inputs` are (shape, dtype), or None."""
+    specs = [given and ArraySpec(*given) for given in inputs]
+    specs += infer_results(op, specs)[: len(interface_of(type(op)).outs)]
+    return build_plan(op, [spec and Buffer(spec, slot) for slot, spec in enumerate(specs)], False, LIMITS)
+
+
+def both_plans(layer, shape, dtype):
+    """Return the plans of both passes, for a layer with one input whose gradient takes only its results."""
+    results = [(result.shape, result.dtype) for result in infer_results(layer.op, [ArraySpec(shape, dtype)])]
+    return plan_of(layer.op, (shape, dtype)), plan_of(gradient_of(layer.op, shape), *results)
+
+
+@dataclass(frozen=True)
+class Recorder(Emulator):
+    plans: list = field(default_factory=list, compare=False)
+    name: object = field(default_factory=object)  # Layers keep what they bound for an equal device.
+
+    def bind(self, plan, pool=None):
+        self.plans.append(plan)
+
+    def read(self, address, shape, dtype):
+        return np.full(shape, -1, dtype)  # No index is a stray.
+
+
+def plans_for(cases, limits=LIMITS):
+    recorder = Recorder(limits=limits)
+    for case in cases:
+        case.results([recorder.upload(data) for data in case.inputs(generator_for(case))])
+    return recorder.plans
