@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+import pytest
+
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 
 
+@pytest.mark.slow
 def test_soak_checks_results(python, gpu_name):
     process = python(SCRIPTS / "soak.py", 400, "--check-every", 1, *["--emulate"] * (gpu_name is None))
     assert (process.returncode, "400 calls, 400 checked" in process.stdout) == (0, True), (
@@ -12,6 +15,7 @@ def test_soak_checks_results(python, gpu_name):
     )
 
 
+@pytest.mark.slow
 def test_soak_over_the_stub_driver_leaks_nothing(python, stub_driver):
     """No kernel runs there. The stub's "device" stays out of the heap."""
     variables = {"LD_LIBRARY_PATH": stub_driver, "MALLOC_MMAP_THRESHOLD_": 8192}

@@ -76,6 +76,7 @@ def test_results_are_the_layers(name, torch_device):
     assert not module.state_dict()
 
 
+@pytest.mark.slow
 @every_case
 def test_opcheck_of_both_operators(name, torch_device):
     with Calls() as calls:
@@ -87,6 +88,7 @@ def test_opcheck_of_both_operators(name, torch_device):
         torch.library.opcheck(operator, (x.detach().requires_grad_(), *others))
 
 
+@pytest.mark.slow
 @every_case
 def test_derivatives_of_two_orders_in_both_modes(name, torch_device):
     module, (x, *others) = make(name, torch_device)
@@ -127,6 +129,7 @@ def test_export_saves_and_loads_with_free_sizes(name, torch_device):
         assert_close(with_gradient(loaded, given), with_gradient(module, given))
 
 
+@pytest.mark.slow
 def test_all_compile_as_one_graph(torch_device):
     cases = [make(name, torch_device, torch.float32) for name in CASES]
     cases += [(cases[2][0], (cases[2][1][0].detach().contiguous(memory_format=torch.channels_last).requires_grad_(),))]

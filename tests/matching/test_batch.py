@@ -175,6 +175,7 @@ def count(gpu_name):
     return 900 if gpu_name else 63
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "kill -9"])
 def test_second_run_finishes_the_rest(run, arguments, stop, count):
     Path("clip/list").write_text(long_list(count))
@@ -212,6 +213,7 @@ def cluster():
         yield address, scheduler, *workers
 
 
+@pytest.mark.slow
 def test_cluster_gives_one_processs_outputs_though_a_worker_is_killed(run, arguments, cluster, count):
     address, _, victim, _ = cluster
     Path("clip/list").write_text(long_list(count))
@@ -224,6 +226,7 @@ def test_cluster_gives_one_processs_outputs_though_a_worker_is_killed(run, argum
     assert_long_list_is_whole(run, count)
 
 
+@pytest.mark.slow
 def test_cluster_reports_bad_frames_and_a_lost_scheduler(run, arguments, cluster, count):
     address, scheduler, *_ = cluster
     check_bad_frames(run, "--scheduler", address)

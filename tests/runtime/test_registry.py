@@ -43,6 +43,7 @@ def assert_clean(process):
     assert (process.returncode, process.stdout + process.stderr) == (0, ""), process.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -71,6 +72,7 @@ def test_scenario(on_driver, name):
     assert_clean(on_driver(name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["two_devices", "foreign_streams", "memory_that_no_context_owns"])
 def test_scenario_that_needs_the_stub(on_stub, name):
     assert_clean(on_stub(name))
@@ -82,6 +84,7 @@ def test_uncaught_exception_exits_normally(on_driver):
     assert process.stderr.endswith("KeyError: 'on purpose'\n")
 
 
+@pytest.mark.slow
 def test_threads_compile_once_and_a_cache_hit_runs_no_compiler(on_driver, counted):
     variables, runs = counted
     assert_clean(on_driver("threads_share_a_layer", **variables))
@@ -90,6 +93,7 @@ def test_threads_compile_once_and_a_cache_hit_runs_no_compiler(on_driver, counte
     assert runs() == []
 
 
+@pytest.mark.slow
 def test_processes_share_an_empty_cache_and_mend_a_damaged_one(on_driver, counted):
     variables, runs = counted
     with ThreadPoolExecutor(8) as pool:
@@ -110,6 +114,7 @@ def test_cache_that_cannot_be_written(on_driver, tmp_path):
     assert_clean(on_driver("pool_once", PYCUDAOPS_CACHE_DIR=tmp_path / "file/cache"))
 
 
+@pytest.mark.slow
 def test_card_newer_than_nvcc_gets_ptx(on_stub, counted):
     variables, runs = counted
     for expected in (1, 0):
