@@ -20,7 +20,7 @@ def score(matcher: Matcher, folder: Path) -> str:
     if truth.shape != (expected := (*a.shape[:2], 2)):
         raise ValueError(f"the flow in {folder} has shape {truth.shape}, but must be {expected}")
     matches, start = matcher.match(a, b), time.perf_counter()
-    flow = densify(matches, a, matcher.downscale)
+    flow = densify(matches, a, matcher.downscale_for(a, b))
     seconds, (within_3, within_10) = time.perf_counter() - start, flow_accuracy(flow, truth)
     shares = f"{precision(matches, truth):.3f} | {within_3:.3f} | {within_10:.3f}"
     return f"| {folder.name} | {len(matches)} | {shares} | {seconds:.2f} s |"
@@ -31,6 +31,7 @@ def score(matcher: Matcher, folder: Path) -> str:
 @click.option("--downscale", default=2)
 @click.option("--max-scale", default=1.0)
 @click.option("--max-rotation", default=0.0)
+@click.option("--max-motion", type=float)
 @click.option("--device", default="auto")
 def main(folder: Path, **settings: Any) -> None:
     """Score FOLDER, or each folder in it, that holds a.png, b.png and truth.npz.

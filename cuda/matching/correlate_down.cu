@@ -5,7 +5,7 @@
 // Between them they cover every score that can be a best one. Each is a key, so that an integer maximum also finds
 // where it is, and picks the first among equals:
 //
-//   in a window   the float16 score << 16 | kValid | the tag
+//   in a window   the float16 score << 16 | the tag,   where a score of 0 is none
 //   in a warp     the score in 4.15 fixed point << 13 | (31 - patch) << 8 | the tag,   or 0 for none
 //   in `bests`    that score << 32 | ~position for a patch, and ~(16 * patch + position in the block) for a block
 //
@@ -13,7 +13,6 @@
 #include "correlation.cuh"
 
 using Best = unsigned long long;
-constexpr unsigned kValid = 0x100;
 constexpr int kBatch = 16;  // patches whose gains are in flight at once
 
 __device__ __forceinline__ unsigned warp_maximum(unsigned key) {
@@ -31,13 +30,13 @@ struct Stamp {
     __device__ __forceinline__ unsigned operator()(unsigned key) const { return (key & keep) | tag; }
 };
 __device__ __forceinline__ Stamp column_stamp(bool wanted, int column) {
-    return {wanted ? 0xffff0000u : 0, wanted ? kValid | (63 - column) : 0};
+    return {wanted ? 0xffff0000u : 0, wanted ? 63u - column : 0};
 }
 __device__ __forceinline__ Stamp row_stamp(bool wanted, int row) { return {wanted ? ~0u : 0, unsigned(3 - row) << 6}; }
 
 __device__ __forceinline__ unsigned warp_key(unsigned key, float gain, int patch) {
     const unsigned fixed = reinterpret<unsigned>(fmin(rectified_high_half(key) + gain, 15.999f) + 256);
-    return key & kValid ? fixed << 13 | (31 - patch) << 8 | (key & 0xff) : 0;
+    return key >= 0x10000 ? fixed << 13 | (31 - patch) << 8 | (key & 0xff) : 0;
 }
 
 // The blocks of positions in a map, which leave out any remainder. Their bests follow the patches'.
@@ -57,8 +56,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 correlate_down(const __half* __restrict__ patches, const __half* __restrict__ positions,
                const __half* __restrict__ upper, Best* bests, const __grid_constant__ Level level,
                const __grid_constant__ Sweep sweep) {
-    const Correlator c(sweep);
     const Volume& volume = level.lower;
+    const Correlator c(sweep, volume);
     const int before = c.lane > 0, size = level.upper.rows * level.upper.columns;
     Stamp searched[3], owned[3];  // Windows leave out the map's last row and column.
 #pragma unroll
@@ -72,7 +71,7 @@ correlate_down(const __half* __restrict__ patches, const __half* __restrict__ po
     const unsigned own_parent = (own_patch - c.patch + own_patch / volume.patch_columns - corner.i) * size;
     Best own_best = 0;
 
-    c.run(patches, positions, volume, [&](int y, const unsigned* const* rows) {
+    c.run(patches, positions, [&](int y, const unsigned* const* rows) {
         const char* parents[4];
         unsigned strides[4];
 #pragma unroll
@@ -137,20 +136,20 @@ extern "C" __global__ void clear_bests(Best* bests, unsigned count) {
 }
 
 // A thread owns one patch or block. It gives the best score, its flat index in level 0, and for a patch whether that
-// is also its block's best.
+// is also its block's best. If nothing was within reach, the score is 0 and the index is -1.
 extern "C" __global__ void read_bests(const Best* __restrict__ bests, __half* scores, long long* pairs, bool* mutual,
                                       unsigned count, const __grid_constant__ Level level) {
     const int n = thread_index(), columns = level.lower.columns;
     if (n >= count) return;
     const PositionBlocks blocks{level.lower};
-    const unsigned name = ~unsigned(bests[n]);
+    const unsigned name = bests[n] ? ~unsigned(bests[n]) : 0;
     int patch = n, y = name / columns, x = name % columns;
     if (const int block = n - blocks.first(); block >= 0) {
         patch = name / 16;
         y = block / blocks.columns() * 4 + name % 16 / 4, x = block % blocks.columns() * 4 + name % 4;
     } else {
-        mutual[n] = blocks.hold(y, x) && unsigned(bests[blocks.holding(y, x)]) == PositionBlocks::name(n, y, x);
+        mutual[n] = bests[n] && blocks.hold(y, x) && unsigned(bests[blocks.holding(y, x)]) == PositionBlocks::name(n, y, x);
     }
     scores[n] = __float2half(unsigned(bests[n] >> 32) / 32768.0f);
-    pairs[n] = level.lower.offset({0, patch, y, x});
+    pairs[n] = bests[n] ? level.lower.offset({0, patch, y, x}) : -1;
 }

@@ -4,10 +4,10 @@
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 correlate_up(const __half* __restrict__ patches, const __half* __restrict__ positions, __half* __restrict__ pooled,
              const __grid_constant__ Level level, const __grid_constant__ Sweep sweep) {
-    const Correlator c(sweep);
+    const Correlator c(sweep, level.lower);
     const int columns = level.lower.columns, size = sweep.rows * sweep.columns;
     const unsigned inside = (within(2 * c.x, columns) ? 0xffffu : 0) | (within(2 * c.x + 1, columns) ? 0xffff0000u : 0);
-    c.run(patches, positions, level.lower, [&](int y, const unsigned* const* rows) {
+    c.run(patches, positions, [&](int y, const unsigned* const* rows) {
         __half* cell = pooled + (long long)c.patch * size + (y * sweep.columns + c.x);
 #pragma unroll 8
         for (int p = 0; p < kPatches; p++, cell = advance(cell, 1, size)) {
@@ -18,4 +18,10 @@ correlate_up(const __half* __restrict__ patches, const __half* __restrict__ posi
             if (c.has_cell() && p < c.patches) *cell = value;
         }
     });
+    if (LIMITED && c.has_cell())
+        for (int p = 0; p < c.patches; p++) {
+            __half* const map = pooled + (long long)(c.patch + p) * size;
+            for (int y = c.band.first; y <= c.band.last; y++)
+                if (!c.cells.has(y)) map[y * sweep.columns + c.x] = __float2half(0);
+        }
 }

@@ -19,7 +19,7 @@ struct Blur {
 // (8, rows, columns).
 extern "C" __global__ void __launch_bounds__(256)
 describe_pixels(const PIXEL* __restrict__ image, float* __restrict__ planes, int rows, int columns, int channels,
-                const Blur blur) {
+                float gain, const Blur blur) {
     extern __shared__ uint4 shared_memory[];
     float* const smooth = reinterpret_cast<float*>(shared_memory);
     float *const first = smooth + kSide * kSide, *const second = first + kSide * kSide;
@@ -39,7 +39,7 @@ describe_pixels(const PIXEL* __restrict__ image, float* __restrict__ planes, int
 
     stage(first, 0, 0, [&](int n) {
         const PIXEL* const pixel = image + ((long long)(top + n / kSide) * columns + left + n % kSide) * channels;
-        return channels < 3 ? float(pixel[0]) : (float(pixel[0]) + float(pixel[1]) + float(pixel[2])) / 3;
+        return gain * (channels < 3 ? float(pixel[0]) : (float(pixel[0]) + float(pixel[1]) + float(pixel[2])) / 3);
     });
     stage(second, 2, 0, [&](int n) { return blur(first + n, kSide); });
     stage(smooth, 2, 2, [&](int n) { return blur(second + n, 1); });

@@ -1,16 +1,36 @@
 """The `pycudaops` command. Each subcommand imports what it needs, so that the others start quickly."""
 
+import os
+import sys
+from typing import Any
+
 import click
 
 from pycudaops import __version__
 from pycudaops.cli.checks import bench, selftest
-from pycudaops.cli.common import runnable
+from pycudaops.cli.common import printable, runnable, say
 from pycudaops.cli.deepmatching import deepmatching
 from pycudaops.cli.match import match
 from pycudaops.cli.new import new
 
 
-@click.group(commands=[bench, deepmatching, match, new, selftest])
+class _Program(click.Group):
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        if sys.stderr is None:
+            # Messages would go to standard output, and libraries' to the next file that is opened.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+            sys.stderr = open(2, "w")  # noqa: SIM115
+        return super().main(*arguments, **options)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except click.ClickException as error:  # Click's own messages quote arguments too.
+            error.message = "\n".join(map(printable, error.message.split("\n")))  # type: ignore[misc]
+            raise
+
+
+@click.group(cls=_Program, commands=[bench, deepmatching, match, new, selftest])
 @click.version_option(__version__)
 def main() -> None:
     """GPU layers on PyCUDA that run at the speed of the card's memory."""
@@ -22,7 +42,7 @@ def info() -> None:
     from pycudaops.runtime.survey import survey
 
     for part, finding in survey().items():
-        click.echo(f"{part:<15}" + finding.replace("\n", "\n" + " " * 15))
+        say(f"{part:<15}" + finding.replace("\n", "\n" + " " * 15))
 
 
 @main.command("setup-gpu")

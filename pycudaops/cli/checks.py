@@ -4,14 +4,13 @@ import dataclasses
 import importlib.util
 import json
 import os
-import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from pycudaops.cli.common import CannotRun, progress_bar, runnable
+from pycudaops.cli.common import CannotRun, progress_bar, runnable, say
 
 if TYPE_CHECKING:
     from pycudaops.extend import Declaration
@@ -32,7 +31,11 @@ def _print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers
     table = Table(headings[0], *others, box=box.SIMPLE)
     for row in rows:
         table.add_row(*row)
-    Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 200).print(table)
+    console = Console(markup=False, highlight=False)
+    console.width = console.width if console.is_terminal else 200
+    with console.capture() as captured:
+        console.print(table)
+    say(captured.get(), end="")
 
 
 def _declarations(names: tuple[str, ...]) -> list["Declaration"]:
@@ -68,7 +71,7 @@ def selftest(layers: tuple[str, ...], emulate: bool, count: int, seed: int, as_j
         outcomes = [check_layer(declaration, emulate, progress.track, seeds) for declaration in _declarations(layers)]
     passed = not any(outcome.failures for outcome in outcomes)
     if as_json:
-        click.echo(json.dumps({"passed": passed, "layers": list(map(dataclasses.asdict, outcomes))}, indent=2))
+        say(json.dumps({"passed": passed, "layers": list(map(dataclasses.asdict, outcomes))}, indent=2))
     else:
         rows = []
         for o in outcomes:
@@ -76,7 +79,7 @@ def selftest(layers: tuple[str, ...], emulate: bool, count: int, seed: int, as_j
             rows.append((o.layer, str(o.cases), f"{o.worst_error:.2f} of tolerance", o.where, result))
         _print_table(("layer", "cases", "worst error", "ran on", "result"), rows, numbers=False)
         for failure in (failure for outcome in outcomes for failure in outcome.failures):
-            click.echo(f"FAILED {failure}")
+            say(f"FAILED {failure}")
     raise SystemExit(0 if passed else 1)
 
 
@@ -92,7 +95,7 @@ def _check_plot(context: click.Context, option: click.Parameter, path: Path | No
 
 
 def _print_report(report: "Report") -> None:
-    click.echo(f"{report.card} copies {report.copy_gb_per_s:.0f} GB/s, read plus written. Times are in ms.")
+    say(f"{report.card} copies {report.copy_gb_per_s:.0f} GB/s, read plus written. Times are in ms.")
     peers = ["eager", "compiled"] if report.pytorch else []
     for layer in report.layers:
         rows = []
@@ -105,8 +108,8 @@ def _print_report(report: "Report") -> None:
             host += ". On tensors: " + ", ".join(f"{method} {us:.1f} us" for method, us in layer.tensor_host_us.items())
         if layer.rows:
             lowest = min(row.share for row in layer.rows)
-            click.echo(f"Geometric mean {layer.mean_share:.0%}, lowest {lowest:.0%}. ", nl=False)
-        click.echo(f"Host time a call: {host}." if host else "")
+            say(f"Geometric mean {layer.mean_share:.0%}, lowest {lowest:.0%}. ", end="")
+        say(f"Host time a call: {host}." if host else "")
     for name, table in report.tables.items():
         cells = (
             [f"{value:.2f}" if isinstance(value, float) else str(value) for value in row.values()] for row in table
@@ -141,7 +144,7 @@ def bench(layers: tuple[str, ...], as_json: bool, plot: Path | None, no_peers: b
     if as_json:
         fields = dataclasses.asdict(report)
         tables = {name.lower(): rows for name, rows in fields.pop("tables").items()}
-        click.echo(json.dumps({**fields, "matcher": [], **tables}, indent=2))  # Scripts may count on that key.
+        say(json.dumps({**fields, "matcher": [], **tables}, indent=2))  # Scripts may count on that key.
     else:
         _print_report(report)
     if plot:

@@ -1,6 +1,7 @@
-"""What the subcommands share: paths, exit statuses and progress bars."""
+"""What the subcommands share: paths, exit statuses, messages and progress bars."""
 
 import logging
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 PATH = click.Path(path_type=Path, readable=False)
+
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class CannotRun(click.ClickException):
@@ -34,15 +37,31 @@ def matching_files() -> Iterator[None]:
     """A bad file, or a job too large for the memory, gets one line and status 1."""
     with runnable(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")  # of large images, transparency and odd tags
-        logging.getLogger("PIL").setLevel(logging.CRITICAL)  # It logs some of the faults that it then raises.
+        for reader in ("PIL", "tifffile", "imagecodecs"):  # They log odd tags, and faults that they then raise.
+            logging.getLogger(reader).setLevel(logging.CRITICAL)
         try:
             yield
         except (ValueError, MemoryError) as error:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(printable(str(error))) from error
+
+
+def printable(text: str) -> str:
+    """Return one line that a terminal shows as it is. Files' names may hold escapes, which it would obey."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def warn(text: str) -> None:
-    click.echo(f"Warning: {text}", err=True)
+    click.echo(f"Warning: {printable(text)}", err=True)
+
+
+def say(text: str, end: str = "\n") -> None:
+    """Write all of `text` to standard output, or fail with one line."""
+    from pycudaops.files import outputs
+
+    try:
+        outputs.write({outputs.STANDARD_STREAM: (text + end).encode(errors="backslashreplace")})
+    except ValueError as error:
+        raise click.ClickException(str(error)) from error
 
 
 def progress_bar() -> "Progress":

@@ -8,31 +8,48 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from pycudaops.cli.common import PATH, CannotRun, matching_files, progress_bar, warn
+from pycudaops.cli.common import PATH, CannotRun, matching_files, printable, progress_bar, warn
 
 if TYPE_CHECKING:
     from pycudaops.files.batch import Outcome
-    from pycudaops.files.matches import Output
     from pycudaops.matching import Matcher
 
 _INTERRUPTED = 130
 
 
-def match_pair(matcher: "Matcher", a: Path, b: Path, outputs: "list[Output]") -> None:
-    """Write the outputs or, if there are none, print the matches."""
-    from pycudaops.files.matches import as_text, match_files
+def _downscale(text: str) -> int | str:
+    if text != "auto" and not text.strip().isdecimal():
+        raise ValueError(f"{text!r} must be a whole number, or auto")
+    return text if text == "auto" else int(text)
 
-    matched = match_files(matcher, a, b, outputs)
-    for warning in matched.warnings:
+
+def _matcher(**settings: Any) -> "Matcher":
+    from pycudaops.matching import Matcher
+
+    try:
+        matcher = Matcher(**settings)
+    except ValueError as error:
+        raise click.UsageError(str(error).removeprefix("Matcher: ")) from error
+    if matcher.max_rotation % 45 and matcher.max_rotation < 180:
+        asked, reached = matcher.max_rotation, matcher.max_rotation // 45 * 45
+        warn(f"turns come in steps of 45 degrees, so --max-rotation {asked:g} is the same as {reached:g}")
+    if 1 < matcher.max_scale < 1.41:
+        warn(f"zooms come in steps of 1.41, so --max-scale {matcher.max_scale:g} is the same as 1")
+    return matcher
+
+
+def _match_pair(matcher: "Matcher", a: Path, b: Path, paths: tuple[Path, ...]) -> None:
+    from pycudaops.files import matches
+
+    outputs = list(map(matches.Output.by_suffix, paths)) or [matches.STANDARD_OUTPUT]
+    for warning in matches.save(outputs, matches.read_pair(a, b, outputs).match(matcher)).warnings:
         warn(warning)
-    if not outputs:
-        click.echo(as_text(matched.matches), nl=False)
 
 
 def _match_list(matcher: "Matcher", path: Path, overwrite: bool, scheduler: str | None) -> None:
     from pycudaops.files import batch, pair_list
 
-    listed, start = pair_list.read(path), time.perf_counter()
+    listed, start = pair_list.read(path, warn), time.perf_counter()
     pairs = [pair for pair in listed if overwrite or not pair.is_done]
     if scheduler is None:
         outcomes = batch.run(matcher, pairs)
@@ -59,13 +76,13 @@ def _follow(outcomes: "Iterator[Outcome]", count: int, finished: "list[Outcome]"
         for outcome in progress.track(outcomes, total=count, description="Matching"):
             finished.append(outcome)
             for warning in outcome.warnings:
-                progress.console.out(f"Warning: line {outcome.line}: {warning}", highlight=False)
+                progress.console.out(f"Warning: line {outcome.line}: {printable(warning)}", highlight=False)
 
 
 def _summarise(finished: "list[Outcome]", skipped: int, left: int, seconds: float) -> None:
     failed = sorted(outcome for outcome in finished if outcome.failure)
     for outcome in failed:
-        click.echo(f"Failed: line {outcome.line}: {outcome.failure}", err=True)
+        click.echo(f"Failed: line {outcome.line}: {printable(outcome.failure)}", err=True)
     counts = f"{len(finished) - len(failed)} matched in {seconds:.1f} s, {skipped} already done, {len(failed)} failed"
     click.echo(counts + (f", {left} left. Run it again to go on." if left else "."), err=True)
 
@@ -84,9 +101,17 @@ def _summarise(finished: "list[Outcome]", skipped: int, left: int, seconds: floa
 @click.option("--pairs", type=PATH, metavar="FILE", help="Match each line of this list: A, B and OUTPUT, between tabs.")
 @click.option("--overwrite", is_flag=True, help="With --pairs, also match the pairs whose output exists.")
 @click.option("--scheduler", metavar="ADDRESS", help="With --pairs, run on the workers of this Dask scheduler.")
-@click.option("--downscale", default=2, show_default=True, help="Match at the size divided by this whole factor.")
+@click.option(
+    "--downscale",
+    type=_downscale,
+    default="2",
+    metavar="N|auto",
+    show_default=True,
+    help="Match at the size divided by this whole factor. With auto, no pair is more work than 1280 x 720 at 2.",
+)
 @click.option("--max-scale", default=1.0, show_default=True, help="Search over zooms up to this ratio, either way.")
 @click.option("--max-rotation", default=0.0, show_default=True, help="Search over turns up to this many degrees.")
+@click.option("--max-motion", type=float, metavar="PIXELS", help="Let only positions within this distance compete.")
 @click.option("--device", type=click.Choice(["auto", "gpu", "cpu"]), default="auto", show_default=True)
 def match(
     a: Path | None,
@@ -99,20 +124,17 @@ def match(
 ) -> None:
     """Match image A to image B, or each pair in a list.
 
-    Exits 1 on a bad file, a job too large for the memory or a pair that failed, and 3 if the GPU or the scheduler
-    cannot be used.
+    Exits 1 on a bad file, a job too large for the memory or a pair that failed, 2 on a bad option, and 3 if the GPU or
+    the scheduler cannot be used.
     """
-    from pycudaops.files.matches import Output
-    from pycudaops.matching import Matcher
-
     with matching_files():
         if pairs is not None:
             if a or outputs:
                 raise click.UsageError("--pairs takes no A, B or -o: the list names them.")
-            _match_list(Matcher(**settings), pairs, overwrite, scheduler)
+            _match_list(_matcher(**settings), pairs, overwrite, scheduler)
         elif overwrite or scheduler is not None:
             raise click.UsageError("--overwrite and --scheduler need --pairs.")
         elif a is None or b is None:
             raise click.UsageError("Give two images, A and B, or --pairs.")
         else:
-            match_pair(Matcher(**settings), a, b, list(map(Output.by_suffix, outputs)))
+            _match_pair(_matcher(**settings), a, b, outputs)

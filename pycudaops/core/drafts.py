@@ -1,40 +1,66 @@
-"""Files that appear whole or not at all. Each is written as a hidden draft beside it, and then renamed."""
+"""Files that appear whole or not at all. Each is written as a hidden draft beside it, and then renamed.
 
+A writer holds a lock on its draft, which ends with its process. That is how an abandoned draft is told from a live one.
+"""
+
+import fcntl
 import hashlib
 import os
 import secrets
+import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 
 def _stem(name: str) -> str:
     return ".pycudaops-" + hashlib.sha256(os.fsencode(name)).hexdigest()[:16]  # The name may be as long as is allowed.
 
 
-@contextmanager
-def draft_beside(path: Path) -> Iterator[Path]:
-    """Give a path that no other writer has. If the block does not rename it, it is removed."""
-    draft = path.with_name(f"{_stem(path.name)}-{secrets.token_hex(8)}.partial")
-    try:
-        yield draft
-    finally:
-        draft.unlink(missing_ok=True)
+def _inherit(file: BinaryIO, path: Path) -> None:
+    """Give a draft the owner and mode of the file that it will replace, as far as we and the file system may."""
+    with suppress(FileNotFoundError):
+        old = path.stat()
+        for owner, group in ((old.st_uid, -1), (-1, old.st_gid)):
+            with suppress(OSError):
+                os.fchown(file.fileno(), owner, group)
+        with suppress(PermissionError):
+            os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
 
 
 @contextmanager
-def draft_of(path: Path) -> Iterator[Path]:
-    """Give a private path to write to, which replaces `path` if the block ends without an error."""
+def draft_beside(path: Path) -> Iterator[BinaryIO]:
+    """Give a new, open file that no other writer has. If the block does not rename it, it is removed."""
+    while True:
+        draft = path.with_name(f"{_stem(path.name)}-{secrets.token_hex(8)}.partial")
+        try:
+            with draft.open("xb") as file:
+                with suppress(OSError):  # Where there are no locks, no draft is ever taken for abandoned.
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                if draft.exists():  # It may have been removed just before the lock was taken.
+                    _inherit(file, path)
+                    yield file
+                    return
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def draft_of(path: Path) -> Iterator[BinaryIO]:
+    """Give a file to write to, which replaces `path` if the block ends without an error."""
     with draft_beside(path) as draft:
         yield draft
-        draft.replace(path)
+        draft.flush()
+        os.replace(draft.name, path)
 
 
 def remove_abandoned(paths: Iterable[str]) -> None:
-    """Remove any drafts of `paths`, which no one may be writing."""
+    """Remove the drafts of `paths` whose writers have died."""
     stems = {(folder, _stem(name)) for folder, name in map(os.path.split, paths)}
     for folder in {folder for folder, _ in stems}:
-        with suppress(OSError):
-            for draft in Path(folder).glob(".pycudaops-*.partial"):
-                if (folder, draft.name.rpartition("-")[0]) in stems:
+        for draft in Path(folder).glob(".pycudaops-*.partial"):
+            if (folder, draft.name.rpartition("-")[0]) in stems:
+                with suppress(OSError), draft.open("r+b") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     draft.unlink()

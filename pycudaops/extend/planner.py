@@ -173,5 +173,5 @@ def bytes_needed(op: "Op", inputs: Sequence[ArraySpec], limits: Limits) -> int:
     """Return the device memory of a call's inputs, results and scratch, even if it is too large to launch."""
     buffers = [Buffer(spec, slot) for slot, spec in enumerate((*inputs, *infer_results(op, inputs)))]
     draft = _Draft(limits, sizing=True)
-    draft.add(op, buffers, {}, None)
+    draft.add(op, buffers, interface_of(type(op)).scalars, None)
     return draft.peak + sum(buffer.nbytes for buffer in buffers)

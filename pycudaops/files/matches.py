@@ -1,21 +1,21 @@
-"""Matching between files, with outputs that appear whole or not at all."""
+"""Matching between files, and the formats of its outputs."""
 
 import io
-import os
 import struct
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
-from pycudaops.core.drafts import draft_beside
 from pycudaops.core.elements import Array
-from pycudaops.files import picture
+from pycudaops.files import outputs, picture
 from pycudaops.files.images import read_image
+from pycudaops.files.outputs import STANDARD_STREAM
 from pycudaops.matching import images
 from pycudaops.matching.interpolation import interpolate
 from pycudaops.matching.matcher import Matcher
@@ -41,14 +41,23 @@ class Images(NamedTuple):
     a: Array
     b: Array
     names: tuple[str, str]
-    blank: list[str]  # the names of those that have one colour
 
     def match(self, matcher: Matcher) -> Matched:
         matches = matcher._match(self.a, self.b, names=self.names)
-        if not self.blank:
-            return Matched(self.a, self.b, matches, matcher.downscale)
-        warning = f"{self.blank[0]} is blank, so there are no matches and the flow is zero"
-        return Matched(self.a, self.b, matches[:0], matcher.downscale, [warning])
+        blank = (name for name, image in zip(self.names, (self.a, self.b), strict=True) if images.is_blank(image))
+        warnings = [f"{name} is blank, so there are no matches and the flow is zero" for name in islice(blank, 1)]
+        return Matched(self.a, self.b, matches, matcher.downscale_for(self.a, self.b), warnings)
+
+    def match_resized(self, matcher: Matcher, size: tuple[int, int]) -> Matched:
+        """Match both at a width and height, and give coordinates in the originals."""
+        pair, resized = (self.a, self.b), []
+        for name, image in zip(self.names, pair, strict=True):
+            grey = Image.fromarray(images.grey(images.prepare("Matcher", name, image).levels))
+            resized.append(np.asarray(grey.resize(size, Image.Resampling.BICUBIC)))
+        matched = Images(resized[0], resized[1], self.names).match(matcher)
+        ratios = np.concatenate([np.divide(image.shape[1::-1], size) for image in pair])
+        matched.matches[:, :4] = (matched.matches[:, :4] + 0.5) * ratios - 0.5
+        return replace(matched, a=self.a, b=self.b)
 
 
 def as_text(matches: Array) -> str:
@@ -84,54 +93,23 @@ class Output(NamedTuple):
 
     @classmethod
     def by_suffix(cls, path: Path) -> "Output":
+        if path == STANDARD_STREAM:
+            return STANDARD_OUTPUT
         if path.suffix.lower() not in _ENCODERS:
             raise ValueError(f"{path} must end in one of {', '.join(_ENCODERS)}")
         return cls(path, path.suffix.lower())
 
 
-def _is_stream(path: Path) -> bool:
-    """Whether `path` is a pipe or a device, such as /dev/null, which must be written to and never replaced."""
-    return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+STANDARD_OUTPUT = Output(STANDARD_STREAM, ".txt")
 
 
-def _check_output(path: Path, inputs: Sequence[Path]) -> None:
-    if _is_stream(path):
-        return
-    target = os.path.realpath(path)
-    if os.path.isdir(target) or not (os.path.isdir(folder := os.path.dirname(target)) and os.access(folder, os.W_OK)):
-        raise ValueError(f"{path} cannot be written. Name a file in a folder that exists and that you may write to")
-    if target in map(os.path.realpath, inputs):
-        raise ValueError(f"{path} is one of the images. Choose another name for the output")
-
-
-def read_pair(a: Path, b: Path, outputs: Sequence[Output]) -> Images:
+def read_pair(a: Path, b: Path, targets: Sequence[Output], upright: bool = True) -> Images:
     """Check that the outputs can be written, and read the images. A bad file raises a one-line `ValueError`."""
-    for output in outputs:
-        _check_output(output.path, (a, b))
-    pair, names = (read_image(a), read_image(b)), (str(a), str(b))
-    return Images(*pair, names, [name for name, image in zip(names, pair, strict=True) if images.is_blank(image)])
+    for target in targets:
+        outputs.check(target.path, inputs=(a, b))
+    return Images(read_image(a, upright), read_image(b, upright), (str(a), str(b)))
 
 
-def save(outputs: Sequence[Output], matched: Matched) -> Matched:
-    """Write each output, and return `matched`. None takes its name until all are whole and on the disk."""
-    contents = {path: _ENCODERS[kind](matched) for path, kind in outputs}
-    try:
-        with ExitStack() as cleanup:
-            drafts = {}
-            for path, content in contents.items():
-                if _is_stream(path):
-                    path.write_bytes(content)
-                    continue
-                drafts[path] = cleanup.enter_context(draft_beside(Path(os.path.realpath(path))))
-                drafts[path].write_bytes(content)
-                with drafts[path].open("ab") as file:
-                    os.fsync(file)
-            for path, draft in drafts.items():
-                draft.replace(os.path.realpath(path))
-    except OSError as error:
-        raise ValueError(f"{path} cannot be written ({error.strerror}). Make room, or choose another") from None
+def save(targets: Sequence[Output], matched: Matched) -> Matched:
+    outputs.write({path: _ENCODERS[kind](matched) for path, kind in targets})
     return matched
-
-
-def match_files(matcher: Matcher, a: Path, b: Path, outputs: Sequence[Output]) -> Matched:
-    return save(outputs, read_pair(a, b, outputs).match(matcher))

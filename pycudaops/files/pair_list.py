@@ -1,12 +1,16 @@
-"""Lists of pairs: UTF-8 lines of `A B OUTPUT`, between tabs, with paths relative to the list."""
+"""Lists of pairs: UTF-8 lines of `A B OUTPUT`, between tabs, with paths relative to the list.
+
+A list from a pipe is in no folder, so its paths are relative to the working one.
+"""
 
 import csv
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from pycudaops.files.matches import Output
+from pycudaops.files.outputs import STANDARD_STREAM, is_stream
 
 _LONGEST_LINE = 16384
 
@@ -19,13 +23,17 @@ class Pair(NamedTuple):
 
     @property
     def is_done(self) -> bool:
-        return os.path.isfile(self.output.path)
+        """Only text can be empty and whole, when there are no matches."""
+        path, kind = self.output
+        return os.path.isfile(path) and (kind == ".txt" or os.path.getsize(path) > 0)
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     not_utf8 = ValueError(f"{path} is not UTF-8 text. Save it as UTF-8")
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with open(
+            0 if (is_piped := path == STANDARD_STREAM) else path, encoding="utf-8-sig", closefd=not is_piped
+        ) as file:
             for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE + 1), ""), 1):
                 if "\0" in line:  # UTF-16 without a byte-order mark decodes, to this.
                     raise not_utf8
@@ -43,18 +51,19 @@ def _parse(number: int, line: str, folder: Path) -> Pair:
     names = [name.strip() for name in next(csv.reader([line.rstrip()], "excel-tab", skipinitialspace=True))]
     if len(names) != 3 or not all(names):
         raise ValueError(f"it is {line.strip()[:200]!r}, but must be A, B and OUTPUT, with one tab between each two")
-    a, b, output = (folder / name for name in names)
+    a, b, output = (folder / os.path.expanduser(name) for name in names)
     return Pair(number, a, b, Output.by_suffix(output))
 
 
-def read(path: Path) -> list[Pair]:
+def read(path: Path, warn: Callable[[str], None]) -> list[Pair]:
     """Return all the pairs, or raise `ValueError` about the first bad line."""
-    folder, pairs = path.absolute().parent, []
+    folder, pairs, backslashed = Path.cwd() if is_stream(path) else path.absolute().parent, [], []
     written: dict[str, int] = {}
     for number, line in _lines(path):
         try:
             if line.strip():
                 pairs.append(pair := _parse(number, line, folder))
+                backslashed += [number] * ("\\" in line)
                 if (first := written.setdefault(os.path.realpath(pair.output.path), number)) != number:
                     raise ValueError(f"{pair.output.path} is also the output of line {first}. Give each its own")
         except ValueError as error:
@@ -67,4 +76,7 @@ def read(path: Path) -> list[Pair]:
                 raise ValueError(
                     f"{path}, line {writer}: the output is {image}, an image of line {pair.line}. Rename it"
                 )
+    if backslashed:
+        where = f"line {backslashed[0]}" + f" and {len(backslashed) - 1} more" * (len(backslashed) > 1)
+        warn(f"{path}, {where}: a backslash is taken as part of a name. Write / between folders")
     return pairs

@@ -12,7 +12,7 @@ _MARGIN, _CAPTION = 6, 24
 
 
 def _rgb(image: Array) -> Image.Image:
-    levels = images.colours(images.prepare("draw", "image", image)).round().clip(0, 255).astype(np.uint8)
+    levels = images.prepare("draw", "image", image).levels.round().clip(0, 255).astype(np.uint8)
     return Image.fromarray(levels.squeeze(axis=2) if levels.shape[2] == 1 else levels).convert("RGB")
 
 

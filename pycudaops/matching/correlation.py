@@ -13,6 +13,7 @@ from pycudaops.layers.channel_max_pool import PoolChannels
 from pycudaops.layers.pyramid import reference
 from pycudaops.layers.pyramid.level import Level
 from pycudaops.matching import level_0, sweep
+from pycudaops.matching.level_0 import Reach
 from pycudaops.matching.levels import NORM, POWER, count_bests, levels_above
 
 
@@ -22,7 +23,9 @@ def _level_0_shape(patches: ArraySpec | Array, positions: ArraySpec | Array) -> 
 
 @dataclass(frozen=True)
 class FirstLevel(Op):
-    """Takes descriptors to level 1 and its weights."""
+    """Takes descriptors to level 1 and its weights. Positions beyond `radius` from a patch score 0."""
+
+    radius: float | None
 
     results = ("volume", "weights")
 
@@ -32,10 +35,12 @@ class FirstLevel(Op):
 
     def reference(self, patches: Array, positions: Array) -> tuple[Array, Array]:
         level = levels_above(_level_0_shape(patches, positions))[0]
-        values = np.empty((*patches.shape[:2], *level.valued), patches.dtype)
-        for i, j, maps in level_0.maps_of(patches, positions):
+        values, reach = np.zeros((*patches.shape[:2], *level.valued), patches.dtype), Reach(level.lower, self.radius)
+        for i, j, maps in level_0.maps_of(patches, positions, reach):
+            band, top = Level.above(maps.shape, 1), reach.rows(i).start // 2
             for start, stop, piece in level_0.pieces(j, maps):
-                values[i, start:stop] = level_0.rectify(reference.child_values(level, piece))
+                pooled = reference.child_values(band, reach.mask(i, start, piece, 0))
+                values[i, start:stop, top : top + band.valued[0]] = level_0.rectify(pooled)
         volume, weights = reference.average(level, NORM, values, None)
         return level_0.rectify_volume(volume), weights
 
@@ -51,9 +56,8 @@ class FirstLevel(Op):
         for number in reversed(range(strips)):
             first, last = (n * (down - 1) // strips for n in (number, number + 1))
             some, pooled = range(first * across, (last + 1) * across), values[: last + 1 - first]
-            sweep.launch(
-                p, "correlate_up", level, some, level.valued, patches=patches, positions=positions, pooled=pooled
-            )
+            arrays = {"patches": patches, "positions": positions, "pooled": pooled}
+            sweep.launch(p, "correlate_up", level, some, level.valued, self.radius, **arrays)
             rows = slice(first, None if number == strips - 1 else last + 1)
             strip = level._replace(lower=pooled.shape, upper=volume[rows].shape, pool=False)
             Averaging(p, strip, NORM, pooled, None, volume[rows], POWER).forward(weights[rows])
@@ -98,7 +102,11 @@ class Correlate(Op):
 
     They are the best score of each patch and then of each 4 x 4 block of positions; the flat index in level 0 of each
     of those; and for each patch, whether its best is also its block's. On a device, descriptors must be packed.
+
+    Only positions within `radius` of a patch compete for it. Where none does, the score is 0 and the index is -1.
     """
+
+    radius: float | None = None
 
     results = ("scores", "pairs", "mutual")
 
@@ -111,21 +119,27 @@ class Correlate(Op):
         )
 
     def reference(self, patches: Array, positions: Array) -> tuple[Array, Array, Array]:
-        shape, size, across = _level_0_shape(patches, positions), prod(positions.shape[:2]), patches.shape[1]
-        upper = RoundTrip(levels_above(shape)[1:], number=2).reference(*FirstLevel().reference(patches, positions))
+        shape, columns = _level_0_shape(patches, positions), positions.shape[1]
+        first_level, reach = FirstLevel(self.radius), Reach(shape, self.radius)
+        upper = RoundTrip(levels_above(shape)[1:], number=2).reference(*first_level.reference(patches, positions))
         count, blocks = count_bests(shape)
-        scores, pairs = np.full(count + blocks, -np.inf, np.float32), np.zeros(count + blocks, np.int64)
-        for i, j, maps in level_0.maps_of(patches, positions):
-            first, some = i * across + j, maps.shape[1]
+        scores, pairs = np.full(count + blocks, -np.inf, np.float32), np.full(count + blocks, -1, np.int64)
+        for i, j, maps in level_0.maps_of(patches, positions, reach):
+            patch, top, (_, some, rows, _) = i * shape[1] + j, reach.rows(i).start, maps.shape
             for start, stop, piece in level_0.pieces(j, maps):
-                parents = upper[i : i + 2, start : stop + 1].astype(np.float32, copy=False)
-                PassDown(1, margin=1).reference(parents, level_0.rectify(piece))
-            best = np.arange(some) * size + maps.reshape(some, size).argmax(axis=1)
-            scores[first : first + some], pairs[first : first + some] = maps.flat[best], first * size + best
-            maxima, indices = (result.ravel() for result in PoolChannels(4, stride=4).reference(maps))
-            better = maxima > scores[count:]
-            scores[count:][better], pairs[count:][better] = maxima[better], first * size + indices[better]
-        return scores, pairs, np.isin(pairs[:count], pairs[count:])
+                parents = upper[i : i + 2, start : stop + 1, top // 2 : (top + rows + 1) // 2]
+                lower = reach.mask(i, start, level_0.rectify(piece), -np.inf)
+                PassDown(1, margin=1).reference(parents.astype(np.float32, copy=False), lower)
+
+            # The bests of these maps, for their patches and for their blocks, compete with those so far.
+            own = np.arange(some) * rows * columns + maps.reshape(some, -1).argmax(axis=1)
+            of_blocks = PoolChannels(4, stride=4).reference(maps)[1].ravel() if rows >= 4 else own[:0]
+            for first, places in ((patch, own), (count + top // 4 * (columns // 4), of_blocks)):
+                better = np.flatnonzero(maps.flat[places] > scores[first : first + len(places)])
+                number, place = np.divmod(places[better], rows * columns)
+                scores[first + better] = maps.flat[places[better]]
+                pairs[first + better] = ((patch + number) * shape[2] + top) * columns + place
+        return np.maximum(scores, 0), pairs, np.isin(pairs[:count], pairs[count:]) & (pairs[:count] >= 0)
 
     def plan(
         self, p: Planner, patches: Buffer, positions: Buffer, scores: Buffer, pairs: Buffer, mutual: Buffer
@@ -133,13 +147,13 @@ class Correlate(Op):
         level, *above = levels_above(_level_0_shape(patches, positions))
         volume, weights = p.scratch(level.upper, patches.dtype), p.scratch(level.upper[:2], np.float32)
         bests, blocks = p.scratch(scores.size, np.uint64), ceil_div(scores.size, 256)
-        code = sweep.source_of(p, "correlate_down", depth=patches.shape[2])
+        code = sweep.source_of(p, "correlate_down", level, self.radius, depth=patches.shape[2])
 
         p.launch(code, "clear_bests", grid=blocks, block=256, bests=bests, count=bests.size)
-        p.call(FirstLevel(), patches, positions, volume, weights)
+        p.call(FirstLevel(self.radius), patches, positions, volume, weights)
         p.call(RoundTrip(tuple(above), number=2), volume, weights)
         arrays = {"patches": patches, "positions": positions, "upper": volume, "bests": bests}
-        sweep.launch(p, "correlate_down", level, range(mutual.size), level.upper[2:], **arrays)
+        sweep.launch(p, "correlate_down", level, range(mutual.size), level.upper[2:], self.radius, **arrays)
         p.launch(
             code,
             "read_bests",

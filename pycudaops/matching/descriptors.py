@@ -21,7 +21,7 @@ _TILE, _HALO = 32, 7
 
 @dataclass(frozen=True)
 class DescribePixels(Op):
-    """Takes what `images.prepare` returns to float32 (H // downscale, W // downscale, 8)."""
+    """Takes the pixels and gain of an `images.Picture` to float32 (H // downscale, W // downscale, 8)."""
 
     downscale: int
 
@@ -30,9 +30,9 @@ class DescribePixels(Op):
         image.require_type(np.uint8, np.float32)
         return ArraySpec((*(side // self.downscale for side in image.shape[:2]), _DIRECTIONS), np.float32)
 
-    def reference(self, image: Array) -> Array:
+    def reference(self, image: Array, *, gain: float = 1) -> Array:
         side, blur = self.downscale, partial(GaussianPool(5, 1, 2, padding_mode="replicate").fprop, inference=True)
-        padded = np.pad(blur(grey(image)[None, None]), [(0, 0), (0, 0), (1, 1), (1, 1)], mode="edge")
+        padded = np.pad(blur(np.float32(gain) * grey(image)[None, None]), [(0, 0), (0, 0), (1, 1), (1, 1)], mode="edge")
         gx, gy = padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2], padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1]
         rows, columns = image.shape[0] // side, image.shape[1] // side
         means = np.empty((rows, columns, _DIRECTIONS), np.float32)
@@ -57,6 +57,7 @@ class DescribePixels(Op):
             rows=rows,
             columns=columns,
             channels=channels,
+            gain=p.scalar("gain"),
             blur={"taps": taps / (2 * taps.sum() - 1)},
         )
         p.launch(
@@ -72,7 +73,7 @@ class DescribePixels(Op):
         )
 
 
-def _patch_kernels(p: Planner, dtype: DType) -> Source:
+def patch_kernels(p: Planner, dtype: DType) -> Source:
     return p.source("matching/patch_descriptors.cu", ELEMENT=dtype, DEPTH=DEPTH, WIDE_INDEX=True)
 
 
@@ -108,7 +109,7 @@ class CutPatches(Op):
     def plan(self, p: Planner, pixels: Buffer, patches: Buffer) -> None:
         (down, across, _), (stride, pad) = patches.shape, self._stride_and_pad
         p.launch(
-            _patch_kernels(p, pixels.dtype),
+            patch_kernels(p, pixels.dtype),
             "cut_patches",
             grid=ceil_div(down * across, 16),
             block=256,
@@ -142,7 +143,7 @@ class PackDescriptors(Op):
 
     def plan(self, p: Planner, descriptors: Buffer, packed: Buffer) -> None:
         p.launch(
-            _patch_kernels(p, descriptors.dtype),
+            patch_kernels(p, descriptors.dtype),
             "pack_descriptors",
             grid=ceil_div(packed.size, 256),
             block=256,

@@ -4,18 +4,20 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pycudaops.core import memory
 from pycudaops.core.elements import Array, Shape
 from pycudaops.extend import ArraySpec, Op
 from pycudaops.extend.planner import bytes_needed
 from pycudaops.matching import sweep
 from pycudaops.matching.correlation import Correlate
 from pycudaops.matching.descriptors import DEPTH, PackDescriptors
+from pycudaops.matching.images import Picture
 from pycudaops.matching.level_0 import PRODUCT_ELEMENTS
 from pycudaops.matching.levels import level_0_shape, levels_above
 from pycudaops.matching.pipeline import MatchImages
@@ -26,12 +28,13 @@ from pycudaops.runtime.device import Device
 class Bests(NamedTuple):
     records: Array  # `x1 y1 x2 y2 score` for each patch, and then for each block
     mutual: Array  # for each patch
+    in_place: Array | None  # what `CorrelateInPlace` gives
 
     @classmethod
-    def of(cls, level_0: Shape, scores: Array, pairs: Array, mutual: Array) -> "Bests":
-        """Read the results of `Correlate`."""
-        i, j, y, x = np.unravel_index(pairs, level_0)
-        return cls(np.stack([4 * j + 2, 4 * i + 2, x, y, scores], axis=1, dtype=np.float32), mutual)
+    def of(cls, level_0: Shape, scores: Array, pairs: Array, mutual: Array, in_place: Array | None = None) -> "Bests":
+        """Read the results of `Correlate` or of `MatchPixels`."""
+        i, j, y, x = np.unravel_index(np.maximum(pairs, 0), level_0)
+        return cls(np.stack([4 * j + 2, 4 * i + 2, x, y, scores], axis=1, dtype=np.float32), mutual, in_place)
 
     @property
     def matches(self) -> Array:
@@ -43,18 +46,20 @@ class Engine(ABC):
 
     memory: str  # what errors call it
 
-    def __init__(self, downscale: int, half: bool) -> None:
-        self._match, self._correlate = MatchImages(downscale, half), Correlate()
+    def __init__(self, half: bool) -> None:
+        self._correlate = Correlate()
+        self._match_op = lru_cache(maxsize=16)(partial(MatchImages, half=half))  # An op keeps its plans.
 
-    def match_images(self, a: Array, b: Array) -> Bests:
-        """The images are as `images.prepare` returns them."""
-        return Bests.of(level_0_shape(a.shape, b.shape, self._match.downscale), *self._match_images(a, b))
+    def match_images(self, a: Picture, b: Picture, downscale: int, max_motion: float | None) -> Bests:
+        op = self._match_op(downscale, max_motion=max_motion)
+        results = self._match_images(op, a.pixels, b.pixels, a_gain=a.gain, b_gain=b.gain)
+        return Bests.of(level_0_shape(a.pixels.shape, b.pixels.shape, downscale), *results)
 
     def match_descriptors(self, d1: View, d2: View) -> Bests:
         return Bests.of((*d1.traits.shape[:2], *d2.traits.shape[:2]), *self._match_descriptors(d1, d2))
 
     @abstractmethod
-    def _match_images(self, a: Array, b: Array) -> Sequence[Array]: ...
+    def _match_images(self, op: Op, a: Array, b: Array, **gains: float) -> Sequence[Array]: ...
 
     @abstractmethod
     def _match_descriptors(self, d1: View, d2: View) -> Sequence[Array]: ...
@@ -73,11 +78,11 @@ class Engine(ABC):
 class HostEngine(Engine):
     memory = "memory"
 
-    def __init__(self, downscale: int) -> None:
-        super().__init__(downscale, half=False)
+    def __init__(self) -> None:
+        super().__init__(half=False)
 
-    def _match_images(self, a: Array, b: Array) -> Any:
-        return self._match(a, b)
+    def _match_images(self, op: Op, a: Array, b: Array, **gains: float) -> Any:
+        return op(a, b, **gains)
 
     def _match_descriptors(self, d1: View, d2: View) -> Any:
         return self._correlate(d1.data.astype(np.float32, copy=False), d2.data.astype(np.float32, copy=False))
@@ -94,9 +99,7 @@ class HostEngine(Engine):
         return self._pyramid_bytes((*d1.shape[:2], *d2.shape[:2]), depth=d1.shape[2])
 
     def bytes_free(self) -> int:
-        import psutil
-
-        return int(psutil.virtual_memory().available)
+        return memory.available_bytes()
 
 
 _planned_bytes = lru_cache(maxsize=1024)(bytes_needed)
@@ -107,8 +110,8 @@ class DeviceEngine(Engine):
 
     memory = "GPU memory"
 
-    def __init__(self, downscale: int, device: Device) -> None:
-        super().__init__(downscale, half=True)
+    def __init__(self, device: Device) -> None:
+        super().__init__(half=True)
         self._device, self._pack = device, PackDescriptors()
         self._lock = threading.Lock()
         self._kept: dict[str, tuple[ArraySpec, Any]] = {}
@@ -121,17 +124,17 @@ class DeviceEngine(Engine):
             self._kept[role] = spec, self._device.allocate(spec.shape, spec.dtype)
         return self._kept[role][1]
 
-    def _run(self, op: Op) -> list[Array]:
+    def _run(self, op: Op, **scalars: float) -> list[Array]:
         """Run `op` on the arrays that are kept as "a" and "b", and fetch its results."""
         specs, arrays = zip(self._kept["a"], self._kept["b"], strict=True)
         outs = tuple(map(self._array, op.results, op.infer(*specs)))
-        return list(map(self._device.download, op(*arrays, out=outs)))
+        return list(map(self._device.download, op(*arrays, out=outs, **scalars)))
 
-    def _match_images(self, a: Array, b: Array) -> list[Array]:
+    def _match_images(self, op: Op, a: Array, b: Array, **gains: float) -> list[Array]:
         with self._lock:
             for role, image in (("a", a), ("b", b)):
                 self._device.upload(image, out=self._array(role, ArraySpec(image.shape, image.dtype)))
-            return self._run(self._match)
+            return self._run(op, **gains)
 
     def _match_descriptors(self, d1: View, d2: View) -> list[Array]:
         with self._lock:

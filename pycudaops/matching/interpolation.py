@@ -34,23 +34,22 @@ def _consistent(points: Array, motion: Array, downscale: int) -> Array:
     return np.flatnonzero(alike.sum(axis=1) >= 5)
 
 
-def _steps(image: Array, downscale: int) -> tuple[Array, Array, Array]:
+def _steps(levels: Array, downscale: int) -> tuple[Array, Array, Array]:
     """Return the two ends and the length of each step between adjacent blocks of `downscale` pixels a side."""
-    colours = images.colours(image)
-    blurred = scipy.ndimage.gaussian_filter(colours, (_BLUR * downscale, _BLUR * downscale, 0), mode="nearest")
-    y, x = (np.minimum(np.arange(0, side, downscale) + downscale // 2, side - 1) for side in image.shape[:2])
+    blurred = scipy.ndimage.gaussian_filter(levels, (_BLUR * downscale, _BLUR * downscale, 0), mode="nearest")
+    y, x = (np.minimum(np.arange(0, side, downscale) + downscale // 2, side - 1) for side in levels.shape[:2])
     centres, nodes = blurred[y[:, None], x].astype(np.float64), np.arange(len(y) * len(x)).reshape(len(y), len(x))
     starts, ends = np.append(nodes[:-1], nodes[:, :-1]), np.append(nodes[1:], nodes[:, 1:])
     change = np.append(*(np.sqrt((np.diff(centres, axis=axis) ** 2).mean(axis=2)) for axis in (0, 1)))
     return starts, ends, 1 + change
 
 
-def _regions(image: Array, points: Array, downscale: int) -> tuple[Array, Array, Any]:
+def _regions(levels: Array, points: Array, downscale: int) -> tuple[Array, Array, Any]:
     """Return the matches that have a block to themselves, the one of those that owns each block, and their graph."""
-    grid = tuple(ceil_div(side, downscale) for side in image.shape[:2])
+    grid = tuple(ceil_div(side, downscale) for side in levels.shape[:2])
     x, y = ((points + 0.5) // downscale).astype(np.intp).T
     seeds, chosen = np.unique(np.ravel_multi_index((y, x), grid, mode="clip"), return_index=True)
-    starts, ends, lengths = _steps(image, downscale)
+    starts, ends, lengths = _steps(levels, downscale)
     blocks = scipy.sparse.csr_array((lengths, (starts, ends)), shape=(np.prod(grid),) * 2)
     distances, _, sources = scipy.sparse.csgraph.dijkstra(
         blocks, directed=False, indices=seeds, min_only=True, return_predecessors=True
@@ -96,7 +95,7 @@ def _fit(points: Array, motion: Array, nearest: Array, distances: Array, downsca
     return fits
 
 
-def densify(matches: Array, a: Array, downscale: int = 2) -> Array:
+def densify(matches: Array, a: Any, downscale: int = 2) -> Array:
     """Return float32 (H, W, 2): the motion (u, v) of every pixel of image `a`.
 
     `matches` has rows that begin `x1 y1 x2 y2`, and `downscale` is the one that they were found with. Matches that move
@@ -108,7 +107,7 @@ def densify(matches: Array, a: Array, downscale: int = 2) -> Array:
     return flow
 
 
-def interpolate(matches: Array, a: Array, downscale: int) -> tuple[Array, str]:
+def interpolate(matches: Array, a: Any, downscale: int) -> tuple[Array, str]:
     """Return `densify`'s flow and its warning, if any. Python's warnings cannot be told apart by thread."""
     downscale, image = Checker("densify").integer("downscale", downscale), images.prepare("densify", "a", a)
     given = np.asarray(matches, np.float64)
@@ -116,7 +115,7 @@ def interpolate(matches: Array, a: Array, downscale: int) -> tuple[Array, str]:
         raise ValueError(f"densify: matches has shape {given.shape}, but must be (n, 4 or more)")
     if not np.isfinite(given[:, :4]).all():
         raise ValueError("densify: matches holds NaN or an infinity, but its coordinates must be finite")
-    rows, columns = image.shape[:2]
+    rows, columns = image.pixels.shape[:2]
     if (outside := given[((given[:, :2] < -1) | (given[:, :2] > (columns, rows))).any(axis=1)]).size:
         raise ValueError(f"densify: a match starts at {outside[0, :2].tolist()}, but must be in a, {columns} x {rows}")
     points, motion = given[:, :2], given[:, 2:4] - given[:, :2]
@@ -125,7 +124,7 @@ def interpolate(matches: Array, a: Array, downscale: int) -> tuple[Array, str]:
         warning = f"only {len(kept)} matches agree with their neighbours, so the flow is zero"
         return np.zeros((rows, columns, 2), np.float32), warning
 
-    chosen, owners, graph = _regions(image, points[kept], downscale)
+    chosen, owners, graph = _regions(image.levels, points[kept], downscale)
     points, motion = points[kept][chosen], motion[kept][chosen]
     fits = _fit(points, motion, *_nearest_in_graph(graph, points), downscale)
     fits[:, 0] -= (points[:, None] @ fits[:, 1:])[:, 0]

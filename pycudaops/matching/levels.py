@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 from itertools import count
+from math import hypot
 
 import numpy as np
 
@@ -37,6 +38,12 @@ def levels_above(level_0: Shape) -> tuple[Level, ...]:
         levels.append(level)
         shape = level.upper
     return tuple(levels)
+
+
+def squared_reach(level_0: Shape, radius: float | None) -> int | None:
+    """Return the greatest squared distance from a patch to a position that may match it, or None if all may."""
+    extent = (max(4 * patches - 2, positions - 3) for patches, positions in zip(level_0[:2], level_0[2:], strict=True))
+    return None if radius is None or radius >= hypot(*extent) else int(round(radius**2, 9))
 
 
 def count_bests(level_0: Shape) -> tuple[int, int]:

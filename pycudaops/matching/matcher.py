@@ -2,8 +2,9 @@
 
 import sys
 import threading
-from math import inf
-from typing import Any
+from itertools import count
+from math import inf, prod
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from pycudaops.core.hyperparameters import Hyperparameters
 from pycudaops.extend import ArraySpec, Checker
 from pycudaops.matching import images, search
 from pycudaops.matching.engines import DeviceEngine, Engine, HostEngine
-from pycudaops.matching.levels import TOP_SIDE
+from pycudaops.matching.levels import TOP_SIDE, level_0_shape
+from pycudaops.matching.stillness import prefer_standing_still
 from pycudaops.runtime import toolkit
 from pycudaops.runtime.arrays import view
 from pycudaops.runtime.arrays.base import common_device
@@ -21,6 +23,8 @@ from pycudaops.runtime.device import Device
 from pycudaops.runtime.gpu import Gpu
 
 _check = Checker("Matcher")
+
+_AUTOMATIC_WORK = prod(level_0_shape((720, 1280), (720, 1280), downscale=2))
 
 
 def _shortage(engine: Engine, needed: int, free: int) -> str:
@@ -30,31 +34,54 @@ def _shortage(engine: Engine, needed: int, free: int) -> str:
 class Matcher(Hyperparameters):
     """Matches two photographs across large motion with DeepMatching, which has no trained weights.
 
-    Images are averaged over blocks of `downscale` pixels a side. With `max_scale`, either image is also tried shrunk by
-    each power of sqrt(2) up to that ratio, and with `max_rotation`, the second is tried at each multiple of 45 degrees
-    within that angle. `device` is "gpu", "cpu", or "auto", which says on standard error if it takes the CPU.
+    Images are averaged over blocks of `downscale` pixels a side, which "auto" picks from their sizes. With `max_scale`,
+    either image is also tried shrunk by each power of sqrt(2) up to that ratio, and with `max_rotation`, the second is
+    tried at each multiple of 45 degrees within that angle. With `max_motion`, which goes with neither, only positions
+    within that many pixels compete. `device` is "gpu", "cpu", or "auto", which says on standard error if it takes
+    the CPU.
     """
 
     def __init__(
-        self, *, downscale: int = 2, max_scale: float = 1, max_rotation: float = 0, device: str = "auto"
+        self,
+        *,
+        downscale: int | Literal["auto"] = 2,
+        max_scale: float = 1,
+        max_rotation: float = 0,
+        max_motion: float | None = None,
+        device: str = "auto",
     ) -> None:
-        self.downscale = _check.integer("downscale", downscale)
+        if isinstance(downscale, str) and downscale != "auto":
+            raise TypeError(_check.complaint("downscale", downscale, "an integer or 'auto'"))
+        self.downscale: Any = downscale if isinstance(downscale, str) else _check.integer("downscale", downscale)
         self.max_scale = _check.real("max_scale", max_scale)
         self.max_rotation = _check.magnitude("max_rotation", max_rotation)
+        self.max_motion = None if max_motion is None else _check.real("max_motion", max_motion)
         self.device = _check.choice("device", device, ("auto", "gpu", "cpu"))
         if not 1 <= max_scale < inf:
             raise ValueError(_check.complaint("max_scale", max_scale, "finite and at least 1"))
+        if max_motion is not None and not 0 < max_motion < inf:
+            raise ValueError(_check.complaint("max_motion", max_motion, "finite and positive, or None for no limit"))
+        if max_motion is not None and (max_scale > 1 or max_rotation > 0):
+            raise ValueError(_check.complaint("max_motion", max_motion, "None in a search over scale or rotation"))
         self._turns = search.turns_between(-self.max_rotation, self.max_rotation)
         self._engines: dict[Device | None, Engine] = {}
         self._lock = threading.Lock()
         self._notice = ""
 
-    def match(self, a: Array, b: Array) -> Array:
+    def match(self, a: Any, b: Any) -> Array:
         """Return float32 rows `x1 y1 x2 y2 score`, in pixels from the centre of each image's top left one.
 
-        Images are (H, W) or (H, W, C), and may differ in size. They are uint8, uint16, or run from 0 to 1 or 255.
+        Images are NumPy arrays or CPU tensors, (H, W) or (H, W, C), or PIL images. They may differ in size, type and
+        range of brightness.
         """
         return np.ascontiguousarray(self._match(a, b)[:, :5])
+
+    def downscale_for(self, a: Any, b: Any) -> int:
+        """Return the factor that `match` uses for these images, which `densify` needs. Only their sizes count."""
+        shapes = images.checked("Matcher", "a", a).shape, images.checked("Matcher", "b", b).shape
+        if self.downscale != "auto":
+            return int(self.downscale)
+        return next(factor for factor in count(2) if prod(level_0_shape(*shapes, factor)) <= _AUTOMATIC_WORK)
 
     def match_descriptors(self, d1: Any, d2: Any) -> Array:
         """Match unit-length features of your own: (H1, W1, D) for the patches, and (H2, W2, D) for the positions.
@@ -85,35 +112,42 @@ class Matcher(Hyperparameters):
         self._announce()
         return engine.match_descriptors(*views).matches
 
-    def _match(self, a: Array, b: Array, names: tuple[str, str] = ("a", "b")) -> Array:
+    def _match(self, a: Any, b: Any, names: tuple[str, str] = ("a", "b")) -> Array:
         """Return `match`'s rows with a sixth column, the code of their run. Errors call the images by `names`."""
         pair = [images.prepare("Matcher", *given) for given in zip(names, (a, b), strict=True)]
-        downscale = self.downscale
-        for name, image in zip(names, pair, strict=True):
-            if (side := min(image.shape[:2])) < search.MIN_SIDE * downscale:
-                size, least = f"{image.shape[1]} x {image.shape[0]}", search.MIN_SIDE * downscale
+        shapes = pair[0].pixels.shape[:2], pair[1].pixels.shape[:2]
+        downscale = self.downscale_for(pair[0].pixels, pair[1].pixels)
+        for name, shape in zip(names, shapes, strict=True):
+            if (side := min(shape)) < search.MIN_SIDE * downscale:
+                size, least = f"{shape[1]} x {shape[0]}", search.MIN_SIDE * downscale
                 remedy = f"a larger image{f', or --downscale {side // search.MIN_SIDE}' * (side >= search.MIN_SIDE)}"
                 raise ValueError(f"Matcher: {name} is {size}, but must be at least {least} a side. Use {remedy}")
-        shapes, engine = (pair[0].shape[:2], pair[1].shape[:2]), self._engine()
-        runs = self._affordable_runs(engine, *shapes)
+        engine = self._engine()
+        runs = self._affordable_runs(engine, *shapes, downscale)
         self._announce()
-        bests = [engine.match_images(run.a.render(pair[0]), run.b.render(pair[1])) for run in runs]
+        if any(images.is_blank(image.pixels) for image in pair):
+            return np.empty((0, 6), np.float32)
+
+        poses = ((run.a.render(pair[0]), run.b.render(pair[1])) for run in runs)
+        bests = [engine.match_images(*posed, downscale, self.max_motion) for posed in poses]
         if [run.code for run in runs] == [0]:
             records = np.pad(bests[0].matches, [(0, 0), (0, 1)])
         else:
             records = search.merge(runs, [best.records for best in bests], downscale)
+        if runs[0].code == 0 and bests[0].in_place is not None:
+            records = prefer_standing_still(records, runs[0].level_0(downscale), bests[0].in_place)
         records[:, :4] = records[:, :4] * downscale - 0.5
         return records
 
-    def _affordable_runs(self, engine: Engine, a: Shape, b: Shape) -> list[search.Run]:
+    def _affordable_runs(self, engine: Engine, a: Shape, b: Shape, wanted: int) -> list[search.Run]:
         def cost(downscale: int) -> tuple[list[search.Run], int]:
             runs = list(search.list_runs(a, b, downscale, self.max_scale, self._turns))
             return runs, max(engine.bytes_for_images(run.a.shape, run.b.shape, downscale) for run in runs)
 
-        (runs, needed), free = cost(self.downscale), engine.bytes_free()
+        (runs, needed), free = cost(wanted), engine.bytes_free()
         if needed <= free:
             return runs
-        larger = range(self.downscale + 1, min(*a, *b) // search.MIN_SIDE + 1)
+        larger = range(wanted + 1, min(*a, *b) // search.MIN_SIDE + 1)
         fits = next((downscale for downscale in larger if cost(downscale)[1] <= free), None)
         remedy = f"--downscale {fits} fits" if fits else "No --downscale fits: shrink or crop the images"
         raise OutOfMemoryError(f"{_shortage(engine, needed, free)}. {remedy}")
@@ -129,13 +163,14 @@ class Matcher(Hyperparameters):
                         raise
                     self._notice = f"Matcher: using the CPU, since {str(error).splitlines()[0]}\n"
             if device not in self._engines:
-                self._engines[device] = DeviceEngine(self.downscale, device) if device else HostEngine(self.downscale)
+                self._engines[device] = DeviceEngine(device) if device else HostEngine()
             return self._engines[device]
 
     def _announce(self) -> None:
         """Say once why the CPU is used. This waits until work starts, so that a refusal stays one line."""
         notice, self._notice = self._notice, ""
-        print(notice, end="", file=sys.stderr)
+        if sys.stderr:  # If it is closed, `print` would take standard output.
+            print(notice, end="", file=sys.stderr)
 
     def _find_gpu(self) -> Device:
         gpu = Gpu.default()

@@ -9,7 +9,7 @@ from PIL import Image
 
 from pycudaops.core.elements import Array, Shape
 from pycudaops.layers.merge_matches import MergeMatches
-from pycudaops.matching.images import grey
+from pycudaops.matching.images import Picture, grey
 from pycudaops.matching.levels import level_0_shape, levels_above
 
 MIN_SIDE = 8
@@ -56,10 +56,10 @@ class Pose(NamedTuple):
         """Return the affine matrix from this pose to the original, with both downscaled."""
         return np.vstack([self.ratio * self._to_shrunk / (1, 1, downscale), (0, 0, 1)])
 
-    def render(self, image: Array) -> Array:
+    def render(self, image: Picture) -> Picture:
         if not self.steps and not self.turns:
             return image
-        levels = grey(image)
+        levels = grey(image.pixels)
         picture, (width, height) = Image.fromarray(levels), self._shrunk_size.astype(int).tolist()
         if self.steps:
             box = (0, 0, width * self.ratio, height * self.ratio)
@@ -67,7 +67,7 @@ class Pose(NamedTuple):
         if self.turns:
             size, matrix, fill = (self.shape[1], self.shape[0]), self._to_shrunk.ravel().tolist(), float(levels.mean())
             picture = picture.transform(size, Image.Transform.AFFINE, matrix, Image.Resampling.BICUBIC, fillcolor=fill)
-        return np.asarray(picture)[..., None]
+        return image._replace(pixels=np.asarray(picture)[..., None])
 
 
 class Run(NamedTuple):

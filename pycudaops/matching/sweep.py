@@ -7,7 +7,7 @@ from pycudaops.core.plan import Limits
 from pycudaops.core.source import Source
 from pycudaops.extend import Buffer, Planner, ceil_div, divisor
 from pycudaops.layers.pyramid.level import Level
-from pycudaops.matching.levels import POWER
+from pycudaops.matching.levels import POWER, squared_reach
 
 # Fitted on an H100.
 _WARPS = {"correlate_up": 12, "correlate_down": 4}  # in a block, at most. Fewer leave each more registers.
@@ -37,7 +37,7 @@ def deepest(limits: Limits) -> int:
     return max(depth for depth in range(16, 529, 32) if _shared_bytes(depth, 1) <= limits.shared_bytes)
 
 
-def source_of(p: Planner, kernel: str, depth: int) -> Source:
+def source_of(p: Planner, kernel: str, level: Level, radius: float | None, depth: int) -> Source:
     return p.source(
         f"matching/{kernel}.cu",
         DEPTH=depth,
@@ -46,11 +46,22 @@ def source_of(p: Planner, kernel: str, depth: int) -> Source:
         STRIP_CELLS=_STRIP_CELLS,
         PATCH_WORDS=_PATCH_WORDS,
         POWER=POWER,
+        LIMITED=squared_reach(level.lower, radius) is not None,
         WIDE_INDEX=False,
     )
 
 
-def launch(p: Planner, kernel: str, level: Level, some: range, cells: Shape, *, patches: Buffer, **arrays: Any) -> None:
+def launch(
+    p: Planner,
+    kernel: str,
+    level: Level,
+    some: range,
+    cells: Shape,
+    radius: float | None,
+    *,
+    patches: Buffer,
+    **arrays: Any,
+) -> None:
     """Add a launch over `some` of the patches, and over `cells` of each one's map."""
     depth = patches.shape[2]
     each = 16 * _tiles(depth)
@@ -59,7 +70,7 @@ def launch(p: Planner, kernel: str, level: Level, some: range, cells: Shape, *, 
     bands = ceil_div(_BLOCKS * p.limits.multiprocessors, groups * strips)
     rows = max(ceil_div(cells[0], bands), 6)  # Each band makes one more row of level 0.
     p.launch(
-        source_of(p, kernel, depth),
+        source_of(p, kernel, level, radius, depth),
         kernel,
         grid=groups * strips * ceil_div(cells[0], rows),
         block=32 * warps,
@@ -74,6 +85,7 @@ def launch(p: Planner, kernel: str, level: Level, some: range, cells: Shape, *, 
             "rows_each": rows,
             "groups": divisor(groups),
             "strips": divisor(strips),
+            "squared_reach": squared_reach(level.lower, radius) or 0,
         },
         **arrays,
     )

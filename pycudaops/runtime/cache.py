@@ -77,4 +77,4 @@ def _write(entry: Path, binary: Binary) -> None:
     with suppress(OSError):
         entry.parent.mkdir(parents=True, exist_ok=True)
         with draft_of(entry) as draft:
-            draft.write_bytes(_digest(content).encode() + b"\n" + content)
+            draft.write(_digest(content).encode() + b"\n" + content)

@@ -190,7 +190,7 @@ def test_second_run_finishes_the_rest(run, arguments, stop, count):
     assert done < count
     with draft_beside(Path(f"clip/out/{count - 1}.txt")) as abandoned:
         pass
-    abandoned.write_text("1 2 3")
+    Path(abandoned.name).write_text("1 2 3")
     assert f"{done} already done, 0 failed." in run(None).stderr
     assert_long_list_is_whole(run, count)
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from pycudaops.cli import main
 from pycudaops.files.images import read_image
-from pycudaops.matching import search
+from pycudaops.matching import Matcher
 from pycudaops.testing.matcher_timings import moved_pair
 
 A, B = moved_pair(96, 80, (8, 4))
@@ -52,39 +52,78 @@ def test_out_may_be_a_pipe():
 
 
 @pytest.mark.parametrize(
-    ("least", "most", "turns"),
+    ("options", "turns", "max_scale"),
     [
-        (0, 360, range(8)),
-        (0, 0, [0]),
-        (-45, 50, [0, 1, 7]),
-        (80, 100, [2]),
-        (300, 400, [0, 7]),
-        (10, 20, []),
-        (45, 0, []),
+        ("", [0], 1),
+        ("-max_scale 1", range(8), 1),
+        ("-scale 2.5", range(8), 2.5),
+        ("-rot_range 0 360", range(8), 4),
+        ("-rot_range 0 0", [0], 4),
+        ("-rot 10 20", [0], 4),
+        ("-rot_range -40 40 -max_scale 1", [0, 1, 7], 1),
+        ("-rot_range 80 100", [6], 4),
+        ("-rot_range 300 400", [0, 1, 7], 4),
+        ("-rot_range 0 1e300", range(8), 4),
     ],
 )
-def test_turns_in_a_range(least, most, turns):
-    assert search.turns_between(least, most) == list(turns)
+def test_either_option_turns_on_both_searches(monkeypatch, options, turns, max_scale):
+    asked = []
+    monkeypatch.setattr(Matcher, "_match", lambda self, *_, names: asked.append(self) or np.empty((0, 6)))
+    assert run("deepmatching", "a.ppm", "b.ppm", *options.split()).exit_code == 0
+    assert (asked[0]._turns, asked[0].max_scale) == (list(turns), max_scale)
 
 
-@pytest.mark.parametrize("options", [["0", "360"], ["90", "90"], ["-270", "-225", "-max_scale", "1.5"]])
-def test_rot_range_finds_a_turned_image(options):
-    Image.fromarray(np.rot90(A, -1)).save("b.ppm")
-    rows = np.loadtxt(run("deepmatching", "a.ppm", "b.ppm", "-rot_range", *options).stdout.splitlines())
+def matches(*options):
+    return np.loadtxt(run("deepmatching", "a.ppm", "b.ppm", *options).stdout.splitlines())
+
+
+@pytest.mark.parametrize("options", ["-max_scale 1", "-rot_range 90 90", "-rot_range -270 -225 -max_scale 1.5"])
+def test_b_is_a_turned_anticlockwise(options):
+    Image.fromarray(np.rot90(A)).save("b.ppm")
+    rows = matches(*options.split())
     assert len(rows) > 50
-    assert (np.hypot(rows[:, 2] - (len(A) - rows[:, 1]), rows[:, 3] - rows[:, 0]) <= 2).mean() > 0.95
+    assert (np.hypot(rows[:, 2] - rows[:, 1], rows[:, 3] - (A.shape[1] - rows[:, 0])) <= 2).mean() > 0.95
+
+
+def test_the_radius_is_in_pixels_of_the_images():
+    np.testing.assert_array_equal(matches("-ngh_rad", "0", "-nlpow", "1.4"), matches())
+    near, nearer = (rows[:, 2:4] - rows[:, :2] for rows in (matches("-ngh_rad", radius) for radius in ("9", "8")))
+    assert (np.median(near, axis=0).tolist(), np.hypot(*near.T).max() <= 9) == ([8, 4], True)
+    assert np.hypot(*nearer.T).max() <= 8
+    assert (
+        run("match", "a.ppm", "b.ppm", "--max-motion", "9").stdout
+        == run("deepmatching", "a.ppm", "b.ppm", "-ngh_rad", "9").stdout
+    )
+
+
+def test_resize_gives_coordinates_in_the_originals():
+    Image.fromarray(B).resize((288, 160)).save("b.ppm")
+    rows = matches("-resize", "192", "80")
+    assert len(rows) > 150
+    assert np.median(rows[:, 2:4] / (3, 2) - rows[:, :2], axis=0).tolist() == [8, 4]
+
+
+def test_a_jpegs_turn_is_ignored():
+    (exif := Image.Exif())[0x0112] = 6
+    Image.fromarray(A).save("a.ppm", "JPEG", quality=95, exif=exif)
+    rows = matches()
+    assert np.median(rows[:, 2:4] - rows[:, :2], axis=0).tolist() == [8, 4]
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["b.ppm", "-ngh_rad", "5"], "-ngh_rad"),
+        (["b.ppm", "-ngh_rad", "5", "-max_scale", "1"], "-ngh_rad cannot be used with"),
+        (["b.ppm", "-ngh_rad", "-5"], "-ngh_rad"),
+        (["b.ppm", "-nlpow", "1.6"], "only 1.4"),
+        (["b.ppm", "-resize", "0", "9"], "-resize"),
+        (["b.ppm", "-resize", "20000", "20000"], "at most 100 megapixels"),
         (["b.ppm", "-verbose"], "-verbose"),
         (["b.ppm", "-R", "-1"], "-1 is not in the range"),
         (["b.ppm", "-R", "4"], "must be at least 128 a side"),
-        (["b.ppm", "-rot_range", "10", "20"], "multiple of 45"),
-        (["b.ppm", "-rot_range", "nan", "inf"], "multiple of 45"),
-        (["b.ppm", "-max_scale", "0.5"], "max_scale is 0.5"),
+        (["b.ppm", "-rot_range", "45", "0"], "FROM <= TO"),
+        (["b.ppm", "-rot_range", "nan", "inf"], "FROM <= TO"),
+        (["b.ppm", "-max_scale", "0.5"], "0.5 is not in the range"),
         (["b.ppm", "-out", "a.ppm"], "is one of the images"),
         (["b.ppm", "-out"], "requires an argument"),
         (["none.ppm"], "none.ppm cannot be read"),
@@ -99,12 +138,13 @@ def test_standard_output_is_empty_on_failure(arguments, message):
 
 @pytest.mark.parametrize("kind", [5, 6])
 @pytest.mark.parametrize("white", [100, 1023, 65535])
-def test_deep_frames_have_pillows_levels(kind, white):
+def test_deep_frames_keep_their_levels(kind, white):
     levels = np.random.default_rng(0).integers(white + 1, size=(9, 7, 3 if kind == 6 else 1))
     data = f"P{kind} 7 9 {white}\n".encode() + levels.astype(">u2" if white > 255 else "u1").tobytes()
     (path := Path("deep")).write_bytes(data)
-    with Image.open(path) as image:
-        np.testing.assert_array_equal(read_image(path).squeeze(), np.asarray(image))
+    np.testing.assert_array_equal(
+        np.atleast_3d(read_image(path)), np.rint(levels / white * (65535 if white > 255 else 255))
+    )
     path.write_bytes(data[:-1])
     with pytest.raises(ValueError, match="deep is cut short"):
         read_image(path)
@@ -115,7 +155,8 @@ def test_start_loads_only_what_it_needs(python):
 import sys
 from pycudaops.cli import main
 main(["deepmatching", "a.ppm", "b.ppm", "-out", "m"], standalone_mode=False)
-assert not {"scipy.sparse", "scipy.ndimage", "scipy.spatial", "rich", "distributed", "torch"} & set(sys.modules)
+unused = {"scipy.sparse", "scipy.ndimage", "scipy.spatial", "rich", "distributed", "torch", "tifffile", "imagecodecs"}
+assert not unused & set(sys.modules)
 """
     process = python("-c", program, cwd=Path.cwd())
     assert (process.returncode, Path("m").exists()) == (0, True), process.stderr

@@ -84,6 +84,8 @@ FORMS = [
 
 @pytest.mark.parametrize(("mode", "name", "save"), FORMS, ids=[f"{mode} {name}" for mode, name, _ in FORMS])
 def test_each_lossless_form_gives_the_same_matches(match, mode, name, save):
+    if name == "lzw.tif":
+        pytest.importorskip("imagecodecs")
     A.convert(mode).save("a.png")
     save(A.convert(mode), name)
     result = match(name, "b.png")
@@ -145,12 +147,46 @@ def test_a_file_that_cannot_be_matched(match, content, message):
         ("m.csv must end in one of", ["a.png", "b.png", "-o", "m.csv"]),
         ("no/m.txt cannot be written", ["a.png", "b.png", "-o", "no/m.txt"]),
         ("b.png is one of the images", ["a.png", "b.png", "-o", "b.png"]),
-        ("downscale is 0", ["a.png", "b.png", "--downscale", "0"]),
-        ("max_scale is nan", ["a.png", "b.png", "--max-scale", "nan"]),
     ],
 )
 def test_bad_arguments(match, message, arguments):
     refused(match, message, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--downscale 0", "downscale is 0"),
+        ("--downscale half", "a whole number, or auto"),
+        ("--max-scale nan", "max_scale is nan"),
+        ("--max-rotation -45", "max_rotation is -45"),
+        ("--max-motion -1", "max_motion is -1"),
+        ("--max-motion 9 --max-scale 2", "in a search"),
+    ],
+)
+def test_a_bad_option_has_status_2(match, options, message):
+    result = match("a.png", "b.png", *options.split())
+    assert (result.exit_code, result.stdout, message in result.stderr) == (2, "", True)
+
+
+@pytest.mark.parametrize(
+    ("options", "note"),
+    [
+        ("--max-rotation 30", "steps of 45"),
+        ("--max-scale 1.2", "steps of 1.41"),
+        ("--downscale auto", ""),
+        ("-o -", ""),
+    ],
+)
+def test_options_that_change_nothing_here(match, options, note):
+    result = match("a.png", "b.png", *options.split())
+    assert (result.stdout, bool(result.stderr)) == (match("a.png", "b.png").stdout, bool(note))
+    assert note in result.stderr
+
+
+def test_nan_in_a_file_is_named(match):
+    Image.fromarray(np.where(np.eye(64, 88), np.nan, 1).astype(np.float32)).save("nan.tif")
+    refused(match, "nan.tif holds NaN", "nan.tif", "b.png")
 
 
 def test_a_job_too_large(match, monkeypatch):
@@ -161,12 +197,11 @@ def test_a_job_too_large(match, monkeypatch):
 
 
 def test_a_full_disk_leaves_every_output_as_it_was(match, monkeypatch):
-    def write_flow_only(path, data, write=Path.write_bytes):
-        write(path, data[:100])
-        if not data.startswith(b"PIEH"):
+    def sync_flow_only(file):
+        if not Path(file.name).read_bytes().startswith(b"PIEH"):
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_bytes", write_flow_only)
+    monkeypatch.setattr("os.fsync", sync_flow_only)
     refused(match, "old.txt cannot be written (No space left", "a.png", "b.png", "-o", "new.flo")
 
 

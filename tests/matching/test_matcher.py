@@ -4,9 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import skimage.data
+import torch
 from PIL import Image
 
 from pycudaops import Aggregate, Backtrack, ChannelMaxPool, Error
+from pycudaops.core import memory
 from pycudaops.matching import Matcher, densify, engines, search
 from pycudaops.matching.correlation import Correlate
 from pycudaops.matching.levels import levels_above
@@ -21,14 +23,18 @@ PAIR = moved_pair(88, 64, (6, 4))
 ASTRONAUT = Image.fromarray(skimage.data.astronaut())
 
 
-def whole_pyramid(patches, positions):
+def whole_pyramid(patches, positions, radius=None):
     """The method as it is written down, with level 0 stored whole."""
     volumes, weights = [np.maximum(np.einsum("ijd,yxd->ijyx", patches, positions), 0) ** 1.4], None
+    i, j, y, x = np.indices(volumes[0].shape, sparse=True)
+    beyond = np.hypot(y - 4 * i - 2, x - 4 * j - 2) > (radius or np.inf)
+    volumes[0][beyond] = 0
     while min(volumes[-1].shape[2:]) > 5:
         upper, weights = Aggregate(len(volumes)).fprop(volumes[-1], weights)
         if not weights.any():
             break
         volumes.append(np.maximum(upper, 0) ** 1.4)
+    volumes[0][beyond] = -np.inf
     for level in range(len(volumes) - 1, 0, -1):
         Backtrack(level).fprop(volumes[level], volumes[level - 1])
     return volumes
@@ -69,10 +75,70 @@ def test_kernels_find_the_same_bests_in_noise(device, grid, sides):
     np.testing.assert_array_equal(mutual, np.isin(pairs[: len(mutual)], pairs[len(mutual) :]))
 
 
+@pytest.mark.parametrize(
+    ("grid", "sides", "radius"),
+    [
+        ((9, 6), (35, 27), 0.5),
+        ((9, 18), (39, 70), 7),
+        ((12, 3), (17, 66), 13),
+        ((2, 35), (9, 131), 70.3),
+        ((3, 2), (50, 9), 5),
+    ],
+)
+def test_positions_beyond_the_radius_never_compete(side, grid, sides, radius):
+    descriptors = [given.astype(np.float16) for given in random_descriptors(grid, sides, 48)]
+    scores, pairs, mutual = map(side.download, Correlate(radius)(*map(side.upload, descriptors)))
+    level_0 = whole_pyramid(*(given.astype(np.float32) for given in descriptors), radius)[0]
+    of_blocks = ChannelMaxPool(4).fprop(level_0.reshape(1, -1, *sides))[0]
+    best = np.append(level_0.max(axis=(2, 3)), of_blocks)
+    np.testing.assert_array_equal(pairs >= 0, found := best > -np.inf)
+    np.testing.assert_allclose(scores, np.where(found, best, 0), atol=4e-3)
+    np.testing.assert_allclose(level_0.flat[pairs[found]], best[found], atol=4e-3)
+    np.testing.assert_array_equal(mutual, (np.isin(pairs, pairs[len(mutual) :]) & found)[: len(mutual)])
+
+
+def test_max_motion_resolves_a_repeating_texture_to_the_near_copy(matcher):
+    wall = np.tile(PAIR[0][:24, :24], (5, 8, 1))
+    a, b = wall[:96, 4:132], wall[:, :168].copy()
+    b[:, :48] //= 2  # The copies further on are better.
+    free, limited = (matcher(max_motion=limit).match(a, b) for limit in (None, 11))
+    assert np.median(free[:, 2] - free[:, 0]) > 11
+    assert np.hypot(*(limited[:, 2:4] - limited[:, :2]).T).max() <= 11
+    assert np.mean((limited[:, 2:4] - limited[:, :2] == (4, 0)).all(axis=1)) > 0.9
+    assert len(limited) > 170
+    np.testing.assert_array_equal(matcher(max_motion=1e9).match(a, b), free)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "factor"),
+    [
+        ((16, 16), (16, 16), 2),
+        ((720, 1280), (720, 1280), 2),
+        ((728, 1280), (720, 1280), 3),
+        ((1920, 1080), (1080, 1920), 3),
+        ((2160, 3840), (2160, 3840), 6),
+        ((2160, 3840), (200, 300), 2),
+    ],
+)
+def test_the_automatic_downscale_follows_from_the_sizes(a, b, factor):
+    images = [np.broadcast_to(np.float32("nan"), shape) for shape in (a, b)]
+    assert (Matcher(downscale="auto").downscale_for(*images), Matcher(downscale=5).downscale_for(*images)) == (
+        factor,
+        5,
+    )
+
+
+def test_matching_uses_the_automatic_downscale(matcher, monkeypatch):
+    auto = matcher(downscale="auto")
+    np.testing.assert_array_equal(auto.match(*PAIR), matcher().match(*PAIR))
+    monkeypatch.setattr("pycudaops.matching.matcher._AUTOMATIC_WORK", 30_000)
+    np.testing.assert_array_equal(auto.match(*PAIR), matcher(downscale=3).match(*PAIR))
+
+
 def test_the_whole_matcher_runs_under_emulation(monkeypatch):
     monkeypatch.setattr(Matcher, "_find_gpu", lambda self: Emulator())
     emulated, host = Matcher(device="gpu"), Matcher(device="cpu")
-    for pair in (PAIR, (PAIR[0][:40, 8:] / 255, PAIR[1]), PAIR):  # Kept arrays are replaced, and then again.
+    for pair in (PAIR, (PAIR[0][:40, 8:] / 255, PAIR[1] // 4), PAIR):  # Kept arrays are replaced, and then again.
         matches, expected = emulated.match(*pair), host.match(*pair)
         np.testing.assert_array_equal(matches[:, :4], expected[:, :4])
         np.testing.assert_allclose(matches[:, 4], expected[:, 4], rtol=4e-3)
@@ -87,7 +153,7 @@ def test_a_run_is_one_plan_whose_size_is_known_beforehand():
     assert {"describe_pixels", "cut_patches", "correlate_up", "read_bests"} < {
         launch.kernel for launch in plan.launches
     }
-    needed = engines.DeviceEngine(2, Emulator()).bytes_for_images((375, 1242), (375, 1242), 2)
+    needed = engines.DeviceEngine(Emulator()).bytes_for_images((375, 1242), (375, 1242), 2)
     assert plan.scratch_bytes < needed < 1.03 * plan.scratch_bytes
 
 
@@ -130,18 +196,45 @@ def test_images_may_differ_in_size(matcher):
         lambda x: x.astype(np.int64),
         lambda x: np.dstack([x, np.full_like(x[..., 0], 255)]),
         lambda x: np.asfortranarray(x),
+        lambda x: x.astype(np.uint16),
+        lambda x: x * 257.0,
+        lambda x: x.astype(np.uint32) * 0x01010101,
+        lambda x: Image.fromarray(x).convert("RGBA"),
+        lambda x: torch.tensor(x).permute(2, 0, 1).contiguous().permute(1, 2, 0),
+        lambda x: torch.tensor(x, dtype=torch.bfloat16),
     ],
 )
 def test_each_form_of_an_array_gives_the_same_matches(matcher, form):
     np.testing.assert_allclose(matcher().match(*map(form, PAIR)), matcher().match(*PAIR), rtol=1e-3)
 
 
-@pytest.mark.parametrize("level", [0, 130])
-def test_a_flat_image_gives_few_matches_and_no_nan(matcher, level):
-    flat = np.full((96, 128), level, np.uint8)
-    matches = matcher().match(flat, flat)
-    assert len(matches) < 12 * 16 / 4
-    assert np.isfinite(matches).all()
+@pytest.mark.parametrize("colour", [0, 130, 0.5, -7e9, (9, 200, 40)])
+def test_a_blank_image_gives_no_matches(matcher, colour):
+    blank = np.full((64, 88, 3), colour)
+    for pair in ((blank, blank), (PAIR[0], blank), (blank, PAIR[1])):
+        assert matcher().match(*pair).shape == (0, 5)
+
+
+def test_a_containers_limit_counts(tmp_path, monkeypatch):
+    files = {
+        "cgroup": "3:cpu:/other\n0::/pod/job\n",
+        "pod/job/memory.max": "max\n",
+        "pod/job/memory.current": "5000000\n",
+        "pod/memory.max": "300000000\n",
+        "pod/memory.current": "250000000\n",
+        "pod/memory.stat": "anon 7\ninactive_file 50000000\n",
+        "memory/memory.limit_in_bytes": "90000000\n",
+        "memory/memory.usage_in_bytes": "20000000\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
+    with pytest.raises(MemoryError, match=r"but 0\.1 GB is free"):
+        Matcher(device="cpu").match(*moved_pair(640, 480, (0, 0)))
+    (tmp_path / "cgroup").write_text("4:memory:/docker/hidden\n")
+    assert memory.available_bytes() == 70_000_000
 
 
 def test_threads_share_a_matcher(matcher):

@@ -1,5 +1,6 @@
 """Bare layers on PyTorch's and CuPy's arrays. Without a GPU, only PyTorch's CPU tensors are tested."""
 
+import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from math import prod
@@ -10,8 +11,9 @@ import pytest
 import torch
 
 import pycudaops
-from pycudaops import Argsort, Backtrack, GaussianPool, KernelRegistry, MergeMatches, NearestUpsample
+from pycudaops import Argsort, Backtrack, Error, GaussianPool, KernelRegistry, MergeMatches, NearestUpsample
 from pycudaops.matching import Matcher
+from pycudaops.runtime.arrays.pooled import restore_shortage
 from pycudaops.runtime.context import Context
 from pycudaops.runtime.gpu import Gpu
 from pycudaops.testing.compare import check_case, compare
@@ -224,6 +226,24 @@ def test_capture_in_a_graph(library):
         replay()
         expected = sort.bprop(sort.fprop(library.download(WIDE.fprop(POOL.fprop(x))))[0])
         assert compare(library.download(result), expected, exact=True) == 0
+
+
+def test_running_out_raises_an_error_of_both_libraries_that_pickles(library):
+    with pytest.raises(Error, match=r"^CUDA out of memory\.") as caught:
+        NearestUpsample(2**14).fprop(library.upload(X))
+    twin = pickle.loads(pickle.dumps(caught.value))
+    assert (type(twin), str(twin)) == (type(caught.value), str(caught.value))
+
+
+@pytest.mark.slow
+def test_that_error_opens_in_another_process(python, tmp_path):
+    (path := tmp_path / "error").write_bytes(pickle.dumps(restore_shortage(torch.OutOfMemoryError, "CUDA out of")))
+    program = f"""
+import pickle, pycudaops, torch
+error = pickle.load(open({str(path)!r}, "rb"))
+assert isinstance(error, torch.OutOfMemoryError) and isinstance(error, pycudaops.Error) and str(error) == "CUDA out of"
+"""
+    assert python("-c", program).returncode == 0
 
 
 def test_scratch_is_the_librarys(library):

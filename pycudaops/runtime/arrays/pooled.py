@@ -18,12 +18,21 @@ _KEPT_VIEWS = 4096
 @cache
 def _ours_and(theirs: type) -> type[OutOfMemoryError]:
     """Programs catch their library's error, for example to try a smaller batch."""
-    return type("OutOfMemoryError", (OutOfMemoryError, theirs), {"__init__": Exception.__init__})
+
+    def reduce(self: Exception) -> tuple[Any, ...]:
+        return restore_shortage, (theirs, *self.args), vars(self)
+
+    return type("OutOfMemoryError", (OutOfMemoryError, theirs), {"__init__": Exception.__init__, "__reduce__": reduce})
+
+
+def restore_shortage(theirs: type, *arguments: Any) -> OutOfMemoryError:
+    """Pickles of the error name this function, since no module has its class."""
+    return _ours_and(theirs)(*arguments)
 
 
 def shortage(gpu: Gpu, size: int, error: Exception) -> OutOfMemoryError:
-    theirs: type = type(error)
-    return _ours_and(theirs)(gpu.context.shortage(size))
+    """The text begins as PyTorch's does, since tools that find a batch size look for those words."""
+    return restore_shortage(type(error), f"CUDA out of memory. The call ran {gpu.context.shortage(size)}")
 
 
 class PooledLibrary(ArrayLibrary):

@@ -1,0 +1,87 @@
+"""Writes outputs. A file appears whole or not at all, and a stream is written to and never replaced."""
+
+import errno
+import os
+import stat
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from pycudaops.core.drafts import draft_beside
+
+STANDARD_STREAM = Path("-")
+
+_MOST_LINKS = 40  # as the kernel allows
+
+
+def descriptor_named(path: Path) -> int | None:
+    """Return N if `path` leads to /dev/fd/N, as /dev/stdout does. Opening that anew would lose the shell's `>>`."""
+    for _ in range(_MOST_LINKS):
+        if path.name.isdecimal() and os.path.realpath(path.parent) == os.path.realpath("/dev/fd"):
+            return int(path.name)
+        if not os.path.islink(path):
+            break
+        path = path.parent / path.readlink()
+    return None
+
+
+def is_stream(path: Path) -> bool:
+    """Whether `path` is a pipe, a device such as /dev/null, or one of this process's open files."""
+    is_special = os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+    return is_special or path == STANDARD_STREAM or descriptor_named(path) is not None
+
+
+def check(path: Path, inputs: Sequence[Path] = ()) -> None:
+    """Raise `ValueError` if `path` cannot, or must not, be written."""
+    if is_stream(path):
+        return
+    target = os.path.realpath(path)
+    if os.path.isdir(target) or not (os.path.isdir(folder := os.path.dirname(target)) and os.access(folder, os.W_OK)):
+        raise ValueError(f"{path} cannot be written. Name a file in a folder that exists and that you may write to")
+    if target in map(os.path.realpath, inputs):
+        raise ValueError(f"{path} is one of the images. Choose another name for the output")
+    # A rename would replace it all the same, and root may write to anything, so the mode is read too.
+    writers = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
+    if os.path.exists(target) and not (os.access(target, os.W_OK) and os.stat(target).st_mode & writers):
+        raise ValueError(f"{path} is read-only. Make it writable, or choose another name for the output")
+
+
+def _write_standard_output(content: bytes) -> None:
+    """Go round Python's buffer. It would fail again at exit, and without it `sys.stdout` drops a short write's rest."""
+    if sys.stdout is None:
+        raise OSError(errno.EBADF, "it is closed")
+    sys.stdout.flush()
+    sink, rest = getattr(sys.stdout.buffer, "raw", sys.stdout.buffer), memoryview(content)
+    while rest:
+        rest = rest[sink.write(rest) or 0 :]
+
+
+def _write_stream(path: Path, content: bytes) -> None:
+    descriptor = 1 if path == STANDARD_STREAM else descriptor_named(path)
+    if descriptor == 1:
+        _write_standard_output(content)
+        return
+    with open(path if descriptor is None else descriptor, "wb", closefd=descriptor is None) as stream:
+        stream.write(content)
+
+
+def write(contents: Mapping[Path, bytes]) -> None:
+    """No file takes its name until all are whole and on the disk. A failure raises `ValueError` with one line."""
+    try:
+        with ExitStack() as cleanup:
+            drafts = {}
+            for path in (path for path in contents if not is_stream(path)):
+                drafts[path] = draft = cleanup.enter_context(draft_beside(Path(os.path.realpath(path))))
+                draft.write(contents[path])
+                draft.flush()
+                os.fsync(draft)
+            for path in (path for path in contents if path not in drafts):
+                _write_stream(path, contents[path])
+            for path, draft in drafts.items():
+                os.replace(draft.name, os.path.realpath(path))
+    except BrokenPipeError:
+        raise  # The reader wants no more, as with `| head`.
+    except OSError as error:
+        name = "standard output" if path == STANDARD_STREAM else path
+        raise ValueError(f"{name} cannot be written ({error.strerror}). Make room, or choose another") from None

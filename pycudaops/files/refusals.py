@@ -1,0 +1,47 @@
+"""Why an image file that is whole can still not be read."""
+
+import re
+
+from pycudaops.matching.images import MAX_PIXELS
+
+RAW = "a camera's raw file"
+
+_MOST_SAMPLES = 4 * MAX_PIXELS
+
+# By how their files begin.
+_OTHER_FORMATS = {
+    RAW: rb"II\*\0.{4}CR|IIR[OS]|MMOR|IIU\0|FUJIFILM|.{4}ftypcrx",
+    "a HEIC image": rb".{4}ftyp(he[ivms][cxms]|m[is]f1(?!.{4,20}avi[fs]))",
+    "a video": rb".{4}ftyp(isom|mp4|qt|M4V|3gp)|\x1aE\xdf\xa3|RIFF.{4}AVI",
+    "a colour PFM": rb"PF\s",
+    "a PAM image": rb"P7\s",
+    "a JPEG XL image": rb"\xff\x0a|.{4}JXL ",
+    "an OpenEXR image": rb"v/1\x01",
+    "a Radiance HDR image": rb"#\?(RADIANCE|RGBE)",
+    "a Photoshop document": rb"8BPS",
+    "a FITS file": rb"SIMPLE  =",
+    "a DICOM file": rb".{128}DICM",
+    "a PDF": rb"%PDF",
+    "an SVG drawing": rb"\s*(<\?xml.*)?<svg",
+    "a NumPy array": rb"\x93NUMPY",
+}
+
+
+class UnreadableFormat(Exception):
+    """Its text says what the file is."""
+
+
+class TooLarge(Exception):
+    pass
+
+
+def refuse_other_formats(start: bytes) -> None:
+    for name, pattern in _OTHER_FORMATS.items():
+        if re.match(pattern, start, re.DOTALL):
+            raise UnreadableFormat(name)
+
+
+def require_size(width: int, height: int, bands: int = 1) -> None:
+    """Call it before any pixel is decoded."""
+    if width * height > MAX_PIXELS or width * height * bands > _MOST_SAMPLES:
+        raise TooLarge
