@@ -8,8 +8,9 @@ SCRIPTS = Path(__file__).parents[1] / "scripts"
 
 
 @pytest.mark.slow
-def test_soak_checks_results(python, gpu_name):
-    process = python(SCRIPTS / "soak.py", 400, "--check-every", 1, *["--emulate"] * (gpu_name is None))
+def test_soak_checks_results(python):
+    """It is emulated even on a GPU, whose free memory the other tests change."""
+    process = python(SCRIPTS / "soak.py", 400, "--check-every", 1, "--emulate")
     assert (process.returncode, "400 calls, 400 checked" in process.stdout) == (0, True), (
         process.stdout + process.stderr
     )

@@ -7,8 +7,9 @@ correlate_up(const __half* __restrict__ patches, const __half* __restrict__ posi
     const Correlator c(sweep, level.lower);
     const int columns = level.lower.columns, size = sweep.rows * sweep.columns;
     const unsigned inside = (within(2 * c.x, columns) ? 0xffffu : 0) | (within(2 * c.x + 1, columns) ? 0xffff0000u : 0);
+    const auto first_cell = [&](int y) { return pooled + (long long)c.patch * size + (y * sweep.columns + c.x); };
     c.run(patches, positions, [&](int y, const unsigned* const* rows) {
-        __half* cell = pooled + (long long)c.patch * size + (y * sweep.columns + c.x);
+        __half* cell = first_cell(y);
 #pragma unroll 8
         for (int p = 0; p < kPatches; p++, cell = advance(cell, 1, size)) {
             const auto at = [&](int r) { return reinterpret<__half2>(rows[r][p * kPatchWords]); };
@@ -19,9 +20,9 @@ correlate_up(const __half* __restrict__ patches, const __half* __restrict__ posi
         }
     });
     if (LIMITED && c.has_cell())
-        for (int p = 0; p < c.patches; p++) {
-            __half* const map = pooled + (long long)(c.patch + p) * size;
-            for (int y = c.band.first; y <= c.band.last; y++)
-                if (!c.cells.has(y)) map[y * sweep.columns + c.x] = __float2half(0);
+        for (int y = c.band.first; y <= c.band.last; y++) {
+            if (c.cells.has(y)) continue;
+            __half* cell = first_cell(y);
+            for (int p = 0; p < c.patches; p++, cell = advance(cell, 1, size)) *cell = __float2half(0);
         }
 }

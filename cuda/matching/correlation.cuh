@@ -53,9 +53,9 @@ struct Correlator {
         if (LIMITED) {
             const int own = sweep.first_patch + min(patch + lane % kPatches, sweep.patches - 1);
             reach = {own / volume.patch_columns * 4 + 2, own % volume.patch_columns * 4 + 2, sweep.squared_reach};
-            const int to_left = left - reach.x, to_right = reach.x - (left + 63);
-            const Span rows = reach.rows(max(max(to_left, to_right), 0)).warp_union();
-            whole_rows = reach.rows(min(to_left, to_right)).warp_intersection();
+            const int last = min(left + 63, volume.columns - 1);
+            const Span rows = reach.rows(max(max(left - reach.x, reach.x - last), 0)).warp_union();
+            whole_rows = reach.rows(max(reach.x - left, last - reach.x)).warp_intersection();
             cells = {max(band.first, rows.first >> 1), min(band.last, (rows.last + 1) >> 1)};
             if (cells.first > cells.last) cells = {kFar, -kFar};
         }
@@ -125,16 +125,19 @@ private:
     // Clears the scores that this lane has just stored, where they are out of reach.
     __device__ __forceinline__ void mask(int row, unsigned* scores) const {
         __syncwarp();  // The words were stored as another type, so the compiler might otherwise store them last.
-        const Span own = reach.columns(row);
-        const int column = left + 2 * (lane % 4);
+        const Span span = reach.columns(row);
+        const int before = max(span.first - left, 0), after = max(left + 63 - span.last, 0);
+        const unsigned long long reached = before + after < 64 ? ~0ull >> (before + after) << before : 0;
+        const unsigned partial = __ballot_sync(~0u, before || after);
 #pragma unroll
         for (int t = 0; t < 2 * TILES; t++) {
-            const int p = 8 * t + lane / 4;
-            const Span span{__shfl_sync(~0u, own.first, p) - column, __shfl_sync(~0u, own.last, p) - column};
+            if (!(partial >> 8 * t & 0xff)) continue;
+            const int first_column = 2 * (lane % 4);
+            const unsigned long long bits = __shfl_sync(~0u, reached, 8 * t + lane / 4) >> first_column;
             unsigned short* const halves = reinterpret_cast<unsigned short*>(scores + 8 * t * kPatchWords);
 #pragma unroll
             for (int n = 0; n < 16; n++)
-                if (const int offset = n / 2 * 8 + n % 2; !span.has(offset)) halves[offset] = 0;
+                if (const int offset = n / 2 * 8 + n % 2; !(bits >> offset & 1)) halves[offset] = 0;
         }
     }
 

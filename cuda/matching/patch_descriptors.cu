@@ -30,20 +30,6 @@ extern "C" __global__ void cut_patches(const float* __restrict__ pixels, __half*
     patches[patch * DEPTH + 128 + pixel] = __float2half(values[8]);
 }
 
-// The product of each patch with the position where it stands, among (rows, columns). Sixteen threads share a patch.
-extern "C" __global__ void correlate_in_place(const __half* __restrict__ patches, const __half* __restrict__ positions,
-                                              float* __restrict__ products, int count, int across, int rows,
-                                              int columns) {
-    const int patch = thread_index() / 16, member = threadIdx.x % 16;
-    const int y = patch / across * 4 + 2, x = patch % across * 4 + 2;
-    float sum = 0;
-    if (patch < count && y < rows && x < columns)
-        for (int k = member; k < DEPTH; k += 16)
-            sum += float(patches[Index(patch) * DEPTH + k]) * float(positions[(Index(y) * columns + x) * DEPTH + k]);
-    for (int flip = 8; flip; flip /= 2) sum += from_lane(sum, flip);
-    if (patch < count && member == 0) products[patch] = sum;
-}
-
 // Rounds a caller's descriptors, and pads them with zeros. A thread owns one element of the result.
 extern "C" __global__ void pack_descriptors(const ELEMENT* __restrict__ given, __half* __restrict__ packed, Index count,
                                             Index given_depth, const Divisor depth) {

@@ -68,7 +68,7 @@ def as_text(matches: Array) -> str:
 
 
 def _npz(matched: Matched) -> bytes:
-    np.savez(buffer := io.BytesIO(), corres=matched.matches)
+    np.savez(buffer := io.BytesIO(), corres=np.ascontiguousarray(matched.matches))
     return buffer.getvalue()
 
 

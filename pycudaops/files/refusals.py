@@ -10,7 +10,7 @@ _MOST_SAMPLES = 4 * MAX_PIXELS
 
 # By how their files begin.
 _OTHER_FORMATS = {
-    RAW: rb"II\*\0.{4}CR|IIR[OS]|MMOR|IIU\0|FUJIFILM|.{4}ftypcrx",
+    RAW: rb"II\*\0.{4}CR\x02\0|IIR[OS]|MMOR|IIU\0|FUJIFILM|.{4}ftypcrx",
     "a HEIC image": rb".{4}ftyp(he[ivms][cxms]|m[is]f1(?!.{4,20}avi[fs]))",
     "a video": rb".{4}ftyp(isom|mp4|qt|M4V|3gp)|\x1aE\xdf\xa3|RIFF.{4}AVI",
     "a colour PFM": rb"PF\s",

@@ -14,7 +14,7 @@ from pycudaops.core.elements import Array, DType
 
 WHITE = 255
 
-_SAMPLES = 4096
+_SAMPLES = 2048
 _TAIL = 0.01  # the share of pixels at each end that lies outside the range
 _ENOUGH = 0.4  # of a customary range
 _FILL = 0.6  # for the faintest pictures. It falls to _ENOUGH, so that the gain never jumps between like frames.
@@ -37,19 +37,23 @@ class Brightness(NamedTuple):
 
 
 @lru_cache(maxsize=16)
-def _sampled_pixels(rows: int, columns: int) -> tuple[Array, Array]:
+def _sampled_pixels(count: int) -> Array:
     """Steps of the golden ratio spread evenly, and keep in step with no pattern."""
-    places = np.sort((np.arange(_SAMPLES) * (np.sqrt(5) - 1) / 2 % 1 * (rows * columns)).astype(np.intp))
-    return np.divmod(places, columns)
+    return np.sort((np.arange(_SAMPLES) * (np.sqrt(5) - 1) / 2 % 1 * count).astype(np.intp))
 
 
-def _grey(pixels: Array) -> Array:
-    return np.asarray(pixels.astype(np.float64) @ np.ones(pixels.shape[-1]) / pixels.shape[-1])
+def _pixels_at(colours: Array, places: Array) -> Array:
+    if colours.flags.c_contiguous:  # This is several times as fast, but would copy any other array.
+        return colours.reshape(-1, colours.shape[2]).take(places, axis=0)
+    return np.asarray(colours[np.divmod(places, colours.shape[1])])
 
 
-def _range(grey: Array) -> tuple[float, float]:
-    ordered, tail = np.sort(grey), int(_TAIL * grey.size)
-    return float(ordered[tail]), float(ordered[-1 - tail])
+def _range(pixels: Array) -> tuple[float, float]:
+    """Return the percentiles of the grey values of (n, 1 or 3) pixels."""
+    is_small = pixels.dtype.kind in "biu" and pixels.itemsize <= 2  # Narrow sums sort faster.
+    first, *others = pixels.T
+    sums, tail = np.sort(sum(others, first.astype(np.int32 if is_small else np.float64))), int(_TAIL * len(pixels))
+    return float(sums[tail]) / pixels.shape[1], float(sums[-1 - tail]) / pixels.shape[1]
 
 
 def _customary_white(dtype: DType, low: float, high: float) -> float | None:
@@ -64,12 +68,11 @@ def _centred(low: float, spread: float) -> Brightness:
 
 def brightness_of(colours: Array) -> Brightness:
     """`colours` is (H, W, 1 or 3), with finite values of any real type."""
-    y, x = _sampled_pixels(*colours.shape[:2])
-    sample = colours[y, x]
-    grey = _grey(sample)
-    low, high = _range(grey)
+    places = _sampled_pixels(colours.shape[0] * colours.shape[1])
+    sample = _pixels_at(colours, places)
+    low, high = _range(sample)
     if is_sparse := low == high:  # It is a small thing on a flat ground, so the thing has to be looked for.
-        thing = _grey(colours[(colours != sample[np.argmax(grey == low)]).any(axis=2)])
+        thing = colours[(colours != np.sort(sample, axis=0)[_SAMPLES // 2]).any(axis=2)]
         if thing.size:
             darkest, brightest = _range(thing)
             low, high = min(low, darkest), max(high, brightest)
@@ -80,9 +83,10 @@ def brightness_of(colours: Array) -> Brightness:
     if not 0 < filled < _ENOUGH:
         return Brightness(unit=unit)
 
-    steps = np.diff(np.unique(sample).astype(np.float64))
-    step = float(steps.min(initial=unit))
-    roughness = np.abs(grey - _grey(colours[y, x - 1])).mean()
+    values = sample.astype(np.float64)
+    steps = np.diff(np.sort(values[:, values.shape[1] // 2]))
+    step = float(steps[steps > 0].min(initial=unit))
+    roughness = np.abs(sum((values - _pixels_at(colours, places - 1)).T)).mean() / values.shape[1]
     if not is_sparse and roughness > _NOISE * spread:  # Noise gets a level for each step, as it has in 8 bits.
         most = unit / step if colours.dtype.kind in "iu" else 1
     else:

@@ -73,7 +73,7 @@ class DescribePixels(Op):
         )
 
 
-def patch_kernels(p: Planner, dtype: DType) -> Source:
+def _patch_kernels(p: Planner, dtype: DType) -> Source:
     return p.source("matching/patch_descriptors.cu", ELEMENT=dtype, DEPTH=DEPTH, WIDE_INDEX=True)
 
 
@@ -109,7 +109,7 @@ class CutPatches(Op):
     def plan(self, p: Planner, pixels: Buffer, patches: Buffer) -> None:
         (down, across, _), (stride, pad) = patches.shape, self._stride_and_pad
         p.launch(
-            patch_kernels(p, pixels.dtype),
+            _patch_kernels(p, pixels.dtype),
             "cut_patches",
             grid=ceil_div(down * across, 16),
             block=256,
@@ -143,7 +143,7 @@ class PackDescriptors(Op):
 
     def plan(self, p: Planner, descriptors: Buffer, packed: Buffer) -> None:
         p.launch(
-            patch_kernels(p, descriptors.dtype),
+            _patch_kernels(p, descriptors.dtype),
             "pack_descriptors",
             grid=ceil_div(packed.size, 256),
             block=256,

@@ -13,6 +13,7 @@ import numpy as np
 from pycudaops.core import memory
 from pycudaops.core.elements import Array, Shape
 from pycudaops.extend import ArraySpec, Op
+from pycudaops.extend.interface import infer_results
 from pycudaops.extend.planner import bytes_needed
 from pycudaops.matching import sweep
 from pycudaops.matching.correlation import Correlate
@@ -26,19 +27,32 @@ from pycudaops.runtime.device import Device
 
 
 class Bests(NamedTuple):
-    records: Array  # `x1 y1 x2 y2 score` for each patch, and then for each block
-    mutual: Array  # for each patch
-    in_place: Array | None  # what `CorrelateInPlace` gives
+    """The results of `Correlate`, or of `MatchPixels`."""
 
-    @classmethod
-    def of(cls, level_0: Shape, scores: Array, pairs: Array, mutual: Array, in_place: Array | None = None) -> "Bests":
-        """Read the results of `Correlate` or of `MatchPixels`."""
-        i, j, y, x = np.unravel_index(np.maximum(pairs, 0), level_0)
-        return cls(np.stack([4 * j + 2, 4 * i + 2, x, y, scores], axis=1, dtype=np.float32), mutual, in_place)
+    level_0: Shape
+    scores: Array
+    pairs: Array
+    mutual: Array
+    still: Array | None = None
+
+    @property
+    def records(self) -> Array:
+        """`x1 y1 x2 y2 score` for each patch, and then for each block."""
+        return self._read(self.scores, np.maximum(self.pairs, 0))
 
     @property
     def matches(self) -> Array:
-        return self.records.take(np.flatnonzero(self.mutual), axis=0)
+        kept = np.flatnonzero(self.mutual)
+        return self._read(self.scores.take(kept), self.pairs.take(kept))
+
+    def _read(self, scores: Array, pairs: Array) -> Array:
+        # NumPy divides by one number many times as fast as it takes a remainder, or unravels an index.
+        _, across, rows, columns = self.level_0
+        line = pairs // columns
+        patch = line // rows
+        i = patch // across
+        fields = 4 * (patch - i * across) + 2, 4 * i + 2, pairs - line * columns, line - patch * rows, scores
+        return np.stack(fields, dtype=np.float32).T  # Work on whole columns is faster in this order.
 
 
 class Engine(ABC):
@@ -53,10 +67,10 @@ class Engine(ABC):
     def match_images(self, a: Picture, b: Picture, downscale: int, max_motion: float | None) -> Bests:
         op = self._match_op(downscale, max_motion=max_motion)
         results = self._match_images(op, a.pixels, b.pixels, a_gain=a.gain, b_gain=b.gain)
-        return Bests.of(level_0_shape(a.pixels.shape, b.pixels.shape, downscale), *results)
+        return Bests(level_0_shape(a.pixels.shape, b.pixels.shape, downscale), *results)
 
     def match_descriptors(self, d1: View, d2: View) -> Bests:
-        return Bests.of((*d1.traits.shape[:2], *d2.traits.shape[:2]), *self._match_descriptors(d1, d2))
+        return Bests((*d1.traits.shape[:2], *d2.traits.shape[:2]), *self._match_descriptors(d1, d2))
 
     @abstractmethod
     def _match_images(self, op: Op, a: Array, b: Array, **gains: float) -> Sequence[Array]: ...
@@ -103,6 +117,7 @@ class HostEngine(Engine):
 
 
 _planned_bytes = lru_cache(maxsize=1024)(bytes_needed)
+_result_specs = lru_cache(maxsize=1024)(infer_results)
 
 
 class DeviceEngine(Engine):
@@ -127,7 +142,7 @@ class DeviceEngine(Engine):
     def _run(self, op: Op, **scalars: float) -> list[Array]:
         """Run `op` on the arrays that are kept as "a" and "b", and fetch its results."""
         specs, arrays = zip(self._kept["a"], self._kept["b"], strict=True)
-        outs = tuple(map(self._array, op.results, op.infer(*specs)))
+        outs = tuple(map(self._array, op.results, _result_specs(op, specs)))
         return list(map(self._device.download, op(*arrays, out=outs, **scalars)))
 
     def _match_images(self, op: Op, a: Array, b: Array, **gains: float) -> list[Array]:

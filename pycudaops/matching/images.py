@@ -84,10 +84,9 @@ def prepare(owner: str, name: str, image: Any) -> Picture:
 
 
 def is_blank(image: Array) -> bool:
-    """Whether every pixel has one colour. One row usually shows that they have not."""
+    """Whether every pixel has one colour. A few usually show that they have not."""
     values = colours(np.atleast_3d(image))
-    middle = values[len(values) // 2]
-    return bool((middle == middle[:1]).all() and (values == middle).all())
+    return all((some == values[0, 0]).all() for some in (values[::61, ::61], values))
 
 
 def grey(image: Array) -> Array:

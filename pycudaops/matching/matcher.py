@@ -78,10 +78,12 @@ class Matcher(Hyperparameters):
 
     def downscale_for(self, a: Any, b: Any) -> int:
         """Return the factor that `match` uses for these images, which `densify` needs. Only their sizes count."""
-        shapes = images.checked("Matcher", "a", a).shape, images.checked("Matcher", "b", b).shape
+        return self._downscale(images.checked("Matcher", "a", a).shape, images.checked("Matcher", "b", b).shape)
+
+    def _downscale(self, a: Shape, b: Shape) -> int:
         if self.downscale != "auto":
             return int(self.downscale)
-        return next(factor for factor in count(2) if prod(level_0_shape(*shapes, factor)) <= _AUTOMATIC_WORK)
+        return next(factor for factor in count(2) if prod(level_0_shape(a, b, factor)) <= _AUTOMATIC_WORK)
 
     def match_descriptors(self, d1: Any, d2: Any) -> Array:
         """Match unit-length features of your own: (H1, W1, D) for the patches, and (H2, W2, D) for the positions.
@@ -110,13 +112,13 @@ class Matcher(Hyperparameters):
         if needed > (free := engine.bytes_free()):
             raise OutOfMemoryError(f"{_shortage(engine, needed, free)}. Give fewer patches or positions")
         self._announce()
-        return engine.match_descriptors(*views).matches
+        return np.ascontiguousarray(engine.match_descriptors(*views).matches)
 
     def _match(self, a: Any, b: Any, names: tuple[str, str] = ("a", "b")) -> Array:
         """Return `match`'s rows with a sixth column, the code of their run. Errors call the images by `names`."""
         pair = [images.prepare("Matcher", *given) for given in zip(names, (a, b), strict=True)]
         shapes = pair[0].pixels.shape[:2], pair[1].pixels.shape[:2]
-        downscale = self.downscale_for(pair[0].pixels, pair[1].pixels)
+        downscale = self._downscale(*shapes)
         for name, shape in zip(names, shapes, strict=True):
             if (side := min(shape)) < search.MIN_SIDE * downscale:
                 size, least = f"{shape[1]} x {shape[0]}", search.MIN_SIDE * downscale
@@ -131,11 +133,13 @@ class Matcher(Hyperparameters):
         poses = ((run.a.render(pair[0]), run.b.render(pair[1])) for run in runs)
         bests = [engine.match_images(*posed, downscale, self.max_motion) for posed in poses]
         if [run.code for run in runs] == [0]:
-            records = np.pad(bests[0].matches, [(0, 0), (0, 1)])
+            matches = bests[0].matches
+            records = np.zeros((len(matches), 6), np.float32, order="F")
+            records[:, :5] = matches
         else:
             records = search.merge(runs, [best.records for best in bests], downscale)
-        if runs[0].code == 0 and bests[0].in_place is not None:
-            records = prefer_standing_still(records, runs[0].level_0(downscale), bests[0].in_place)
+        if runs[0].code == 0 and bests[0].still is not None:
+            prefer_standing_still(records, bests[0].still, runs[0].level_count(downscale))
         records[:, :4] = records[:, :4] * downscale - 0.5
         return records
 

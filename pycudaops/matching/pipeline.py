@@ -6,7 +6,7 @@ from pycudaops.core.elements import Array
 from pycudaops.extend import ArraySpec, Buffer, Op, Planner
 from pycudaops.matching.correlation import Correlate
 from pycudaops.matching.descriptors import CutPatches, DescribePixels
-from pycudaops.matching.stillness import CorrelateInPlace
+from pycudaops.matching.stillness import ScoreStandingStill
 
 
 def _into_scratch(p: Planner, stage: Op, given: Buffer, **scalars: object) -> Buffer:
@@ -19,13 +19,13 @@ def _into_scratch(p: Planner, stage: Op, given: Buffer, **scalars: object) -> Bu
 class MatchPixels(Op):
     """Matches the patches of `a` with the positions of `b`, given their pixel descriptors. A device needs `half`.
 
-    The results are `Correlate`'s, and then `CorrelateInPlace`'s.
+    The results are `Correlate`'s, and then `ScoreStandingStill`'s.
     """
 
     half: bool
     radius: float | None = None
 
-    results = (*Correlate.results, "in_place")
+    results = (*Correlate.results, "still")
 
     @property
     def _cuts(self) -> tuple[CutPatches, CutPatches]:
@@ -33,16 +33,16 @@ class MatchPixels(Op):
 
     def infer(self, a: ArraySpec, b: ArraySpec) -> tuple[ArraySpec, ...]:
         descriptors = self._cuts[0].infer(a), self._cuts[1].infer(b)
-        return *Correlate().infer(*descriptors), CorrelateInPlace().infer(*descriptors)
+        return *Correlate().infer(*descriptors), ScoreStandingStill().infer(*descriptors)
 
     def reference(self, a: Array, b: Array) -> tuple[Array, ...]:
         descriptors = self._cuts[0](a), self._cuts[1](b)
-        return *Correlate(self.radius).reference(*descriptors), CorrelateInPlace().reference(*descriptors)
+        return *Correlate(self.radius).reference(*descriptors), ScoreStandingStill().reference(*descriptors)
 
     def plan(self, p: Planner, a: Buffer, b: Buffer, *results: Buffer) -> None:
         descriptors = _into_scratch(p, self._cuts[0], a), _into_scratch(p, self._cuts[1], b)
-        p.call(CorrelateInPlace(), *descriptors, results[-1])
         p.call(Correlate(self.radius), *descriptors, *results[:-1])
+        p.call(ScoreStandingStill(), *descriptors, results[-1])  # Its many small launches are queued during the rest.
 
 
 @dataclass(frozen=True)

@@ -5,47 +5,16 @@ built at zero motion alone, where each map is one number, and its scores are set
 """
 
 from dataclasses import dataclass
-from functools import lru_cache
+from math import prod
 
 import numpy as np
 
 from pycudaops.core.elements import Array, Shape
 from pycudaops.extend import ArraySpec, Buffer, Op, Planner, ceil_div
-from pycudaops.layers.pyramid.level import Level
-from pycudaops.matching.descriptors import patch_kernels
 from pycudaops.matching.levels import POWER, levels_above
 
 _MARGIN = 0.01  # by which a match must win, for each level. It is more than rounding, or noise of one level, gives.
-
-
-@dataclass(frozen=True)
-class CorrelateInPlace(Op):
-    """Takes descriptors to the float32 product of each patch with the position where it stands, or else 0."""
-
-    def infer(self, patches: ArraySpec, positions: ArraySpec) -> ArraySpec:
-        return ArraySpec(patches.shape[:2], np.float32)
-
-    def reference(self, patches: Array, positions: Array) -> Array:
-        own = positions[2::4, 2::4][: patches.shape[0], : patches.shape[1]]
-        shared = np.s_[: own.shape[0], : own.shape[1]]
-        products = np.zeros(patches.shape[:2], np.float32)
-        products[shared] = np.einsum("ijk,ijk->ij", patches[shared], own, dtype=np.float32)
-        return products
-
-    def plan(self, p: Planner, patches: Buffer, positions: Buffer, products: Buffer) -> None:
-        p.launch(
-            patch_kernels(p, np.dtype(np.float32)),
-            "correlate_in_place",
-            grid=ceil_div(products.size, 16),
-            block=256,
-            patches=patches,
-            positions=positions,
-            products=products,
-            count=products.size,
-            across=patches.shape[1],
-            rows=positions.shape[0],
-            columns=positions.shape[1],
-        )
+_THREADS = 256
 
 
 def _relatives(grid: Array, ahead: int, behind: int, shape: Shape, combine: np.ufunc) -> Array:
@@ -57,34 +26,73 @@ def _relatives(grid: Array, ahead: int, behind: int, shape: Shape, combine: np.u
     return np.asarray(combine(down[:, :columns], down[:, -columns:]))
 
 
-def _sum_children(level: Level, lower: Array) -> Array:
-    return _relatives(lower, level.a, level.b, level.upper, np.add)
+@dataclass(frozen=True)
+class ScoreStandingStill(Op):
+    """Takes descriptors to what each patch would score if nothing had moved, or 0 if it would be outside the image."""
+
+    def infer(self, patches: ArraySpec, positions: ArraySpec) -> ArraySpec:
+        return ArraySpec(patches.shape[:2], np.float32)
+
+    def reference(self, patches: Array, positions: Array) -> Array:
+        levels = levels_above((*patches.shape[:2], *positions.shape[:2]))
+        own = positions[2::4, 2::4][: patches.shape[0], : patches.shape[1]]
+        inside = np.s_[: own.shape[0], : own.shape[1]]
+        scores: list[Array] = [np.zeros(patches.shape[:2], np.float32)]
+        weights = np.ones_like(scores[0])
+        scores[0][inside] = np.maximum(np.einsum("ijk,ijk->ij", patches[inside], own, dtype=np.float32), 0) ** POWER
+        for level in levels:
+            sums = _relatives(weights * scores[-1], level.a, level.b, level.upper, np.add)
+            weights = _relatives(weights, level.a, level.b, level.upper, np.add)
+            scores.append((sums / np.maximum(weights, 1)) ** POWER)
+        for level in reversed(levels):
+            gains = _relatives(scores.pop(), level.b, level.a, level.lower, np.maximum)
+            scores[-1] += gains * (scores[-1] > 0)
+        return scores[0]
+
+    def plan(self, p: Planner, patches: Buffer, positions: Buffer, out: Buffer) -> None:
+        code = p.source("matching/standing_still.cu", POWER=POWER, WIDE_INDEX=False)
+        levels = levels_above((*patches.shape[:2], *positions.shape[:2]))
+        scores = [out, *(p.scratch(level.upper[:2], np.float32) for level in levels)]
+        weights = [p.scratch(grid.shape, np.float32) for grid in scores]
+        p.launch(
+            code,
+            "correlate_in_place",
+            grid=ceil_div(16 * out.size, _THREADS),
+            block=_THREADS,
+            patches=patches,
+            positions=positions,
+            scores=out,
+            weights=weights[0],
+            volume=levels[0].struct()["lower"],
+            depth=patches.shape[2],
+        )
+        for n, level in enumerate(levels):
+            p.launch(
+                code,
+                "average_in_place",
+                grid=ceil_div(prod(level.upper[:2]), _THREADS),
+                block=_THREADS,
+                lower=scores[n],
+                lower_weights=weights[n],
+                upper=scores[n + 1],
+                upper_weights=weights[n + 1],
+                level=level.struct(),
+            )
+        for n, level in reversed(list(enumerate(levels))):
+            p.launch(
+                code,
+                "backtrack_in_place",
+                grid=ceil_div(prod(level.lower[:2]), _THREADS),
+                block=_THREADS,
+                upper=scores[n + 1],
+                lower=scores[n],
+                level=level.struct(),
+            )
 
 
-@lru_cache(maxsize=16)
-def _weights(level_0: Shape) -> list[Array]:
-    """Return the number of level 0's patches under each patch of each level."""
-    weights: list[Array] = [np.ones(level_0[:2], np.float32)]
-    for level in levels_above(level_0):
-        weights.append(_sum_children(level, weights[-1]))
-    return weights
-
-
-def _still_scores(level_0: Shape, products: Array) -> Array:
-    """Return what each patch would score if nothing had moved: its own part, and that of its best line of parents."""
-    levels, weights, scores = levels_above(level_0), _weights(level_0), [np.maximum(products, 0) ** POWER]
-    for level, below, above in zip(levels, weights, weights[1:], strict=False):
-        scores.append((_sum_children(level, below * scores[-1]) / np.maximum(above, 1)) ** POWER)
-    total = scores.pop()
-    for level in reversed(levels):
-        total = scores.pop() + _relatives(total, level.b, level.a, level.lower, np.maximum)
-    return total
-
-
-def prefer_standing_still(records: Array, level_0: Shape, products: Array) -> Array:
-    """Return `records`, which begin `x1 y1 x2 y2 score` in downscaled pixels, with those changes."""
-    i, j = (np.minimum(records[:, axis].astype(np.intp) // 4, level_0[1 - axis] - 1) for axis in (1, 0))
-    margin = _MARGIN * (1 + len(levels_above(level_0)))
-    still = (_still_scores(level_0, products)[i, j] >= records[:, 4] - margin) & (products[i, j] > 0)
-    records[still, 2:4] = records[still, :2]
-    return records
+def prefer_standing_still(records: Array, still: Array, level_count: int) -> None:
+    """Change `records` in place. They begin `x1 y1 x2 y2 score`, in downscaled pixels."""
+    i, j = (records[:, axis].astype(np.intp) >> 2 for axis in (1, 0))
+    scores = still.take(np.ravel_multi_index((i, j), still.shape, mode="clip"))
+    chosen = np.flatnonzero((scores >= records[:, 4] - _MARGIN * level_count) & (scores > 0))
+    records[chosen, 2:4] = records[chosen, :2]

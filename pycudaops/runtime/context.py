@@ -2,13 +2,15 @@
 
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from pycudaops.core.errors import DeviceError, OutOfMemoryError
 from pycudaops.core.plan import Limits
 from pycudaops.runtime import driver, libcuda
+
+_T = TypeVar("_T")
 
 _contexts: dict[int | None, "Context"] = {}
 _contexts_lock = threading.RLock()
@@ -107,6 +109,16 @@ class Context:
         self.require_alive()
         with driver.translated_errors(), self._pushed():
             yield
+
+    def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """Call one of PyCUDA's functions that needs only the driver's current context. It is quicker than `current`."""
+        self.require_alive()
+        libcuda.push_context(self.handle)
+        try:
+            with driver.translated_errors():
+                return function(*arguments)
+        finally:
+            libcuda.pop_context()
 
     @contextmanager
     def _pushed(self) -> Iterator[None]:

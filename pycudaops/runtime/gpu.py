@@ -89,16 +89,16 @@ class Gpu:
         return Allocation(self.context, size)
 
     def free_bytes(self) -> int:
-        with self._scratch_lock, self.context.current():
-            return int(self.context.cuda.mem_get_info()[0]) + sum(held.size for held in self._scratch.values())
+        with self._scratch_lock:
+            free, _ = self.context.call(self.context.cuda.mem_get_info)
+            return int(free) + sum(held.size for held in self._scratch.values())
 
     def release_scratch(self) -> None:
         with self._scratch_lock:
             self._scratch.clear()
 
     def wait(self, stream: int) -> None:
-        with self.context.current():
-            libcuda.wait_for_stream(stream)
+        self.context.call(libcuda.wait_for_stream, stream)
 
     def allocate(self, shape: Shape, dtype: DType) -> Any:
         import pycuda.gpuarray
@@ -116,12 +116,11 @@ class Gpu:
         shape = host.shape and (repeats * len(host), *host.shape[1:])
         array = self.allocate(shape, host.dtype) if out is None else out
         address, done = int(array.gpudata or 0), min(host.nbytes, array.nbytes)
-        with self.context.current():
-            if done:
-                self.context.cuda.memcpy_htod(address, np.ascontiguousarray(host).view(np.uint8))
-            while more := min(done, array.nbytes - done):
-                self.context.cuda.memcpy_dtod(address + done, address, more)
-                done += more
+        if done:
+            self.context.call(self.context.cuda.memcpy_htod, address, np.ascontiguousarray(host).view(np.uint8))
+        while more := min(done, array.nbytes - done):
+            self.context.call(self.context.cuda.memcpy_dtod, address + done, address, more)
+            done += more
         return array
 
     def download(self, array: Any) -> Array:
@@ -130,8 +129,7 @@ class Gpu:
     def read(self, address: int, shape: Shape, dtype: DType) -> Array:
         host = np.empty(shape, dtype)
         if host.size:
-            with self.context.current():
-                self.context.cuda.memcpy_dtoh(host.reshape(-1).view(np.uint8), address)
+            self.context.call(self.context.cuda.memcpy_dtoh, host.reshape(-1).view(np.uint8), address)
         return host
 
     def window(self, array: Any, start: int, shape: Shape) -> Any:

@@ -3,7 +3,7 @@
 import ctypes
 import threading
 from collections.abc import Sequence
-from ctypes import addressof, byref, c_size_t, c_uint64, c_void_p
+from ctypes import addressof, byref, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
 from pycudaops.core.plan import Dim3
@@ -30,7 +30,8 @@ def _driver_arguments(step: Step, buffer: Any, stream: c_void_p) -> tuple[Any, .
     extra = (c_size_t * 6)(_BUFFER_POINTER, addressof(buffer) + step.start, _BUFFER_SIZE, 0, _END, step.size)
     extra[3] = addressof(extra) + 5 * ctypes.sizeof(c_size_t)  # The size is kept after the list's end.
     arguments = byref(extra) if step.size else None
-    return step.function, *step.grid, *step.block, step.shared_bytes, stream, None, arguments
+    sizes = map(c_uint.from_param, (*step.grid, *step.block, step.shared_bytes))  # or each call would convert them
+    return c_void_p.from_param(step.function.value), *sizes, stream, None, arguments
 
 
 def launcher(context: Context, steps: Sequence[Step], packer: Packer) -> BoundPlan:

@@ -46,7 +46,7 @@ def _time_row(width: int, height: int, downscale: int) -> dict[str, Any]:
 
     pixels, stages = [DescribePixels(downscale)(gpu.upload(image)) for image in pair], MatchPixels(half=True)
     results, level_0 = stages(*pixels), level_0_shape(pair[0].shape, pair[1].shape, downscale)
-    ms = _milliseconds(lambda: Bests.of(level_0, *map(gpu.download, stages(*pixels, out=results))).matches)
+    ms = _milliseconds(lambda: Bests(level_0, *map(gpu.download, stages(*pixels, out=results))).matches)
     whole_ms = _milliseconds(lambda: matcher.match(*pair))
 
     # The kernels are loaded by now, so all that a new matcher takes is its own.

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -43,9 +44,15 @@ def _devices(emulate: bool) -> list[Device]:
     return [Emulator(), Emulator(reverse=True)] if emulate else [Gpu.default(), Gpu.default()]
 
 
+def _context(emulate: bool) -> AbstractContextManager[None]:
+    """A launch asks which context is current. If none is, compute-sanitizer counts the driver's answer as an error."""
+    return nullcontext() if emulate else Gpu.default().context.current()
+
+
 def run_case(case: Case, emulate: bool) -> float:
     """Run `case` twice, under emulation once in each thread order, and return its worst error."""
-    return check_case(case, _devices(emulate))
+    with _context(emulate):
+        return check_case(case, _devices(emulate))
 
 
 def _attempt(case: Case, emulate: bool) -> float | str:
@@ -56,9 +63,10 @@ def _attempt(case: Case, emulate: bool) -> float | str:
         return f"{case}: {error}"
 
 
-def _attempt_bad_call(bad: BadCall, device: Device) -> str | None:
+def _attempt_bad_call(bad: BadCall, emulate: bool) -> str | None:
     try:
-        bad.call(device.upload)
+        with _context(emulate):
+            bad.call(_devices(emulate)[0].upload)
     except Exception as error:
         if isinstance(error, bad.error) and re.search(bad.message, str(error)):
             return None
@@ -76,6 +84,6 @@ def check_layer(declaration: Declaration, emulate: bool, track: Tracker, seeds: 
         results = list(track(pool.map(partial(_attempt, emulate=emulate), cases), total=len(cases), description=name))
     labels = [f"seed {seed}: " for seed in seeds] if seeds and draw else [""] * len(cases)
     failures = [label + result for label, result in zip(labels, results, strict=True) if isinstance(result, str)]
-    failures += filter(None, (_attempt_bad_call(bad, _devices(emulate)[0]) for bad in declaration.bad_calls))
+    failures += filter(None, (_attempt_bad_call(bad, emulate) for bad in declaration.bad_calls))
     worst = max((result for result in results if not isinstance(result, str)), default=0.0)
     return Outcome(name, len(cases), worst, where, failures if cases else ["no cases are declared"])

@@ -74,9 +74,13 @@ class Tensors(PooledLibrary):
                 f"{name} requires a gradient, but a bare layer records none. "
                 f"Use a module of pycudaops.interop.torch, or give {name}.detach()"
             )
-        if not array.is_cuda or array.layout is not torch.strided:
-            return _CPU_TENSORS.view(array, name)
-        if not array.is_contiguous():
+        try:
+            is_plain = array.is_cuda and array.is_contiguous()
+        except RuntimeError:  # Some sparse layouts cannot say.
+            is_plain = False
+        if not is_plain:
+            if not array.is_cuda or array.layout is not torch.strided:
+                return _CPU_TENSORS.view(array, name)
             raise strided_error(name, tuple(array.shape), array.stride(), f"{name}.contiguous()")
         ordinal = array.get_device()
         try:  # This private call is what PyTorch's compiler uses. The public one takes microseconds longer.
@@ -88,7 +92,10 @@ class Tensors(PooledLibrary):
 
     def view_output(self, array: Any, name: str) -> View:
         found = self.view(array, name)
-        self._torch.autograd.graph.increment_version(array)  # Autograd may have saved what is about to be overwritten.
+        try:  # Autograd may have saved what is about to be overwritten. The private call takes half the time.
+            self._torch._C._increment_version((array,))
+        except (AttributeError, TypeError):
+            self._torch.autograd.graph.increment_version(array)
         return found
 
     def empty(self, device: Gpu, shape: Shape, dtype: DType) -> Any:

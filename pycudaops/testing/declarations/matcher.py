@@ -10,7 +10,7 @@ from pycudaops.extend import BadCall, Case, Declaration, Op, random_array
 from pycudaops.matching import Matcher
 from pycudaops.matching.correlation import Correlate
 from pycudaops.matching.descriptors import DEPTH, CutPatches, DescribePixels, PackDescriptors
-from pycudaops.matching.stillness import CorrelateInPlace
+from pycudaops.matching.stillness import ScoreStandingStill
 from pycudaops.testing.dice import Dice
 from pycudaops.testing.matcher_timings import timings
 
@@ -43,11 +43,11 @@ def _normal_case(op: Op, shape: Shape, dtype: str) -> Case:
     return Case(op, "__call__", f"{dtype}{list(shape)}", lambda rng: [random_array(rng, shape, dtype)], offsets=(1, 0))
 
 
-def _in_place_case(grid: Shape, sides: Shape) -> Case:
+def _still_case(grid: Shape, sides: Shape) -> Case:
     def inputs(rng: np.random.Generator) -> list[Array]:
-        return [unit(rng.standard_normal((*shape, DEPTH))).astype(np.float16) for shape in (grid, sides)]
+        return [unit(rng.random((*shape, DEPTH)) ** 3).astype(np.float16) for shape in (grid, sides)]
 
-    return Case(CorrelateInPlace(), "__call__", f"{list(grid)} in {list(sides)}", inputs)
+    return Case(ScoreStandingStill(), "__call__", f"{list(grid)} in {list(sides)}", inputs)
 
 
 def cases() -> Iterator[Case]:
@@ -63,8 +63,8 @@ def cases() -> Iterator[Case]:
         yield correlation_case(sides, depth)
     for sides, depth, radius in (((13, 18), 144, 2), ((41, 139), 48, 9.5), ((30, 70), 48, 66), ((29, 12), 176, 5)):
         yield correlation_case(sides, depth, radius)
-    yield _in_place_case((5, 7), (22, 31))
-    yield _in_place_case((5, 7), (10, 15))
+    yield _still_case((15, 19), (62, 77))
+    yield _still_case((5, 7), (10, 15))
 
 
 def random_case(seed: int) -> Case:
