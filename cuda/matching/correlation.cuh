@@ -29,6 +29,7 @@ struct Sweep {
     int rows_each;             // for a block
     Divisor groups, strips;    // of a block's patches, and of STRIP_CELLS columns
     long long squared_reach;   // with LIMITED
+    Divisor interleave;        // with LIMITED: how many blocks take turns, a warp's patches at a time
 };
 
 // One warp's part. Scores are not yet raised to their power. They are clipped at the least float16 above 0, which leaves
@@ -44,7 +45,9 @@ struct Correlator {
     __device__ __forceinline__ Correlator(const Sweep& sweep, const Volume& volume)
         : sweep(sweep), volume(volume), lane(threadIdx.x % 32) {
         unsigned block = blockIdx.x;
-        patch = (divmod_in_place(block, sweep.groups) * (blockDim.x / 32) + threadIdx.x / 32) * kPatches;
+        unsigned group = divmod_in_place(block, sweep.groups);
+        const unsigned turn = LIMITED ? divmod_in_place(group, sweep.interleave) : 0;
+        patch = ((group * (blockDim.x / 32) + threadIdx.x / 32) * (LIMITED ? sweep.interleave.value : 1) + turn) * kPatches;
         patches = min(sweep.patches - patch, kPatches);
         left = 2 * (int(divmod_in_place(block, sweep.strips)) * STRIP_CELLS - 1);
         x = left / 2 + lane;
@@ -57,7 +60,7 @@ struct Correlator {
             const Span rows = reach.rows(max(max(left - reach.x, reach.x - last), 0)).warp_union();
             whole_rows = reach.rows(max(reach.x - left, last - reach.x)).warp_intersection();
             cells = {max(band.first, rows.first >> 1), min(band.last, (rows.last + 1) >> 1)};
-            if (cells.first > cells.last) cells = {kFar, -kFar};
+            if (patches <= 0 || cells.first > cells.last) cells = {kFar, -kFar};
         }
     }
 

@@ -66,7 +66,10 @@ def launch(
     depth = patches.shape[2]
     each = 16 * _tiles(depth)
     warps = min(_most_warps(kernel, depth, p.limits), ceil_div(len(some), each))
-    groups, strips = ceil_div(len(some), warps * each), ceil_div(cells[1], _STRIP_CELLS)
+    reach = squared_reach(level.lower, radius)
+    # A block is as slow as its slowest warp. If its warps' patches lie one above another, they skip the same strips.
+    interleave = max(round(level.lower[1] / each), 1) if reach is not None and kernel == "correlate_down" else 1
+    groups, strips = interleave * ceil_div(len(some), interleave * warps * each), ceil_div(cells[1], _STRIP_CELLS)
     bands = ceil_div(_BLOCKS * p.limits.multiprocessors, groups * strips)
     rows = max(ceil_div(cells[0], bands), 6)  # Each band makes one more row of level 0.
     p.launch(
@@ -85,7 +88,8 @@ def launch(
             "rows_each": rows,
             "groups": divisor(groups),
             "strips": divisor(strips),
-            "squared_reach": squared_reach(level.lower, radius) or 0,
+            "squared_reach": reach or 0,
+            "interleave": divisor(interleave),
         },
         **arrays,
     )

@@ -83,6 +83,7 @@ def test_kernels_find_the_same_bests_in_noise(device, grid, sides):
         ((12, 3), (17, 66), 13),
         ((2, 35), (9, 131), 70.3),
         ((3, 2), (50, 9), 5),
+        ((5, 57), (13, 190), 30),
     ],
 )
 def test_positions_beyond_the_radius_never_compete(side, grid, sides, radius):
