@@ -10,6 +10,7 @@ from pycudaops.layers.gaussian_pool import GaussianPool as GaussianPool
 from pycudaops.layers.merge_matches import MergeMatches as MergeMatches
 from pycudaops.layers.nearest_upsample import NearestUpsample as NearestUpsample
 from pycudaops.layers.radial_mask import RadialMask as RadialMask
+from pycudaops.layers.warp import Warp as Warp
 from pycudaops.runtime.registry import KernelRegistry as KernelRegistry
 
 __version__ = "0.1.0"

@@ -40,8 +40,12 @@ class Buffer(ArraySpec):
     def __init__(self, spec: ArraySpec, slot: int, offset: int = 0, alignment: int = VECTOR_BYTES) -> None:
         vars(self).update(vars(spec), slot=slot, offset=offset, alignment=alignment)
 
-    def __getitem__(self, rows: slice) -> "Buffer":
-        """Return a range of the first axis."""
+    def __getitem__(self, rows: int | slice) -> "Buffer":
+        """Return a range of the first axis, or one item of it."""
+        if not isinstance(rows, slice):
+            first = range(self.shape[0])[rows]
+            one = self[first : first + 1]
+            return Buffer(ArraySpec(self.shape[1:], self.dtype, self.name), one.slot, one.offset, one.alignment)
         start, stop, step = rows.indices(self.shape[0])
         if step != 1:
             raise ValueError(f"a slice of {self.name} has step {step}, but must be contiguous")

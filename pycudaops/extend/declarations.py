@@ -29,6 +29,7 @@ class Case:
     exact: bool = False  # whether the result is copied, and so must match to the bit
     named: tuple[str, ...] = ()  # the keywords that the last arrays are passed by
     in_place: int | None = None  # the input that the result replaces
+    repeatable: bool = True  # whether every run gives the same bits, which sums by atomics do not
 
     def bind(self, arrays: Sequence[Any], outs: Sequence[Any] = (), without: str = "") -> Callable[[], Any]:
         """Return this call on `arrays`, into `outs` if there are any, and leaving out one keyword."""

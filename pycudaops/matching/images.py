@@ -63,15 +63,19 @@ def checked(owner: str, name: str, image: Any) -> Array:
 
 
 def colours(image: Array) -> Array:
-    """Return the grey or RGB channels of (H, W, C). Any other is alpha."""
-    return image[..., : 3 if image.shape[2] >= 3 else 1]
+    """Return the grey or RGB channels of (..., C). Any other is alpha."""
+    return image[..., : 3 if image.shape[-1] >= 3 else 1]
+
+
+def require_finite(name: str, values: Array) -> None:
+    if values.dtype.kind not in "biu" and not np.isfinite(values).all():
+        fault = "NaN" if np.isnan(values).any() else "an infinity"
+        raise ValueError(f"{name} holds {fault}, but must be finite. Fill those pixels in")
 
 
 def prepare(owner: str, name: str, image: Any) -> Picture:
     values = colours(array := checked(owner, name, image))
-    if values.dtype.kind not in "biu" and not np.isfinite(values).all():
-        fault = "NaN" if np.isnan(values).any() else "an infinity"
-        raise ValueError(f"{owner}: {name} holds {fault}, but must be finite. Fill those pixels in")
+    require_finite(f"{owner}: {name}", values)
     zero, unit, gain, lift = brightness_of(values)
     if values.dtype == np.uint8:
         return Picture(array, gain, lift)

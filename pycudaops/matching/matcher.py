@@ -1,6 +1,5 @@
 """`Matcher`: dense matches between two images."""
 
-import sys
 import threading
 from itertools import count
 from math import inf, prod
@@ -9,18 +8,17 @@ from typing import Any, Literal
 import numpy as np
 
 from pycudaops.core.elements import Array, Shape, is_float
-from pycudaops.core.errors import OutOfMemoryError, UnavailableError, arguments_of
+from pycudaops.core.errors import OutOfMemoryError, arguments_of
 from pycudaops.core.hyperparameters import Hyperparameters
 from pycudaops.extend import ArraySpec, Checker
 from pycudaops.matching import images, search
 from pycudaops.matching.engines import DeviceEngine, Engine, HostEngine
 from pycudaops.matching.levels import TOP_SIDE, level_0_shape
 from pycudaops.matching.stillness import prefer_standing_still
-from pycudaops.runtime import toolkit
 from pycudaops.runtime.arrays import view
 from pycudaops.runtime.arrays.base import common_device
 from pycudaops.runtime.device import Device
-from pycudaops.runtime.gpu import Gpu
+from pycudaops.runtime.placement import CHOICES, Placement
 
 _check = Checker("Matcher")
 
@@ -56,7 +54,7 @@ class Matcher(Hyperparameters):
         self.max_scale = _check.real("max_scale", max_scale)
         self.max_rotation = _check.magnitude("max_rotation", max_rotation)
         self.max_motion = None if max_motion is None else _check.real("max_motion", max_motion)
-        self.device = _check.choice("device", device, ("auto", "gpu", "cpu"))
+        self.device = _check.choice("device", device, CHOICES)
         if not 1 <= max_scale < inf:
             raise ValueError(_check.complaint("max_scale", max_scale, "finite and at least 1"))
         if max_motion is not None and not 0 < max_motion < inf:
@@ -66,7 +64,7 @@ class Matcher(Hyperparameters):
         self._turns = search.turns_between(-self.max_rotation, self.max_rotation)
         self._engines: dict[Device | None, Engine] = {}
         self._lock = threading.Lock()
-        self._notice = ""
+        self._placement = Placement("Matcher", self.device)
 
     def match(self, a: Any, b: Any) -> Array:
         """Return float32 rows `x1 y1 x2 y2 score`, in pixels from the centre of each image's top left one.
@@ -111,7 +109,7 @@ class Matcher(Hyperparameters):
         )
         if needed > (free := engine.bytes_free()):
             raise OutOfMemoryError(f"{_shortage(engine, needed, free)}. Give fewer patches or positions")
-        self._announce()
+        self._placement.announce()
         return np.ascontiguousarray(engine.match_descriptors(*views).matches)
 
     def _match(self, a: Any, b: Any, names: tuple[str, str] = ("a", "b")) -> Array:
@@ -126,7 +124,7 @@ class Matcher(Hyperparameters):
                 raise ValueError(f"Matcher: {name} is {size}, but must be at least {least} a side. Use {remedy}")
         engine = self._engine()
         runs = self._affordable_runs(engine, *shapes, downscale)
-        self._announce()
+        self._placement.announce()
         if any(images.is_blank(image.pixels) for image in pair):
             return np.empty((0, 6), np.float32)
 
@@ -159,28 +157,10 @@ class Matcher(Hyperparameters):
     def _engine(self, device: Device | None = None) -> Engine:
         """Return the engine for `device`, or else the one that the hyperparameter asks for."""
         with self._lock:
-            if device is None and None not in self._engines and self.device != "cpu":
-                try:
-                    device = self._find_gpu()
-                except UnavailableError as error:
-                    if self.device == "gpu":
-                        raise
-                    self._notice = f"Matcher: using the CPU, since {str(error).splitlines()[0]}\n"
+            device = device or self._placement.device()
             if device not in self._engines:
                 self._engines[device] = DeviceEngine(device) if device else HostEngine()
             return self._engines[device]
-
-    def _announce(self) -> None:
-        """Say once why the CPU is used. This waits until work starts, so that a refusal stays one line."""
-        notice, self._notice = self._notice, ""
-        if sys.stderr:  # If it is closed, `print` would take standard output.
-            print(notice, end="", file=sys.stderr)
-
-    def _find_gpu(self) -> Device:
-        gpu = Gpu.default()
-        if gpu not in self._engines:
-            toolkit.require_compilers(gpu.context.architecture)
-        return gpu
 
 
 class TurningMatcher(Matcher):

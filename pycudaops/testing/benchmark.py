@@ -66,7 +66,9 @@ def _check_repeats(case: Case, repeats: int) -> tuple[list[Any], list[Any]]:
         periods = gpu.download(out).reshape(repeats, *result.shape)
         compare(periods[0], result, case.exact)
         bits = periods.view(f"u{periods.itemsize}")
-        if not (bits[1:] == bits[0]).all():
+        if not case.repeatable:
+            compare(periods[-1], result)
+        elif not (bits[1:] == bits[0]).all():
             raise Mismatch("equal inputs gave different results")
     return arrays, outs
 

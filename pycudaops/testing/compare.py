@@ -84,6 +84,6 @@ def check_case(case: Case, devices: Sequence[Device]) -> float:
                 )
         runs.append(results)
     worst = max(compare(*pair, case.exact) for results in runs for pair in zip(results, expected, strict=True))
-    if len({b"".join(result.tobytes() for result in results) for results in runs}) > 1:
+    if case.repeatable and len({b"".join(result.tobytes() for result in results) for results in runs}) > 1:
         raise Mismatch("two runs gave different bits")
     return worst

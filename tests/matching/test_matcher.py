@@ -13,6 +13,7 @@ from pycudaops.matching import Matcher, densify, engines, search
 from pycudaops.matching.correlation import Correlate
 from pycudaops.matching.levels import levels_above
 from pycudaops.matching.pipeline import MatchImages
+from pycudaops.runtime.placement import Placement
 from pycudaops.testing import accuracy
 from pycudaops.testing.declarations.matcher import unit
 from pycudaops.testing.emulator import Emulator
@@ -137,7 +138,7 @@ def test_matching_uses_the_automatic_downscale(matcher, monkeypatch):
 
 
 def test_the_whole_matcher_runs_under_emulation(monkeypatch):
-    monkeypatch.setattr(Matcher, "_find_gpu", lambda self: Emulator())
+    monkeypatch.setattr(Placement, "_find_gpu", lambda self: Emulator())
     emulated, host = Matcher(device="gpu"), Matcher(device="cpu")
     for pair in (PAIR, (PAIR[0][:40, 8:] / 255, PAIR[1] // 4), PAIR):  # Kept arrays are replaced, and then again.
         matches, expected = emulated.match(*pair), host.match(*pair)

@@ -14,5 +14,6 @@ ChannelMaxPool = _built_in(pycudaops.ChannelMaxPool)
 GaussianPool = _built_in(pycudaops.GaussianPool)
 NearestUpsample = _built_in(pycudaops.NearestUpsample)
 RadialMask = _built_in(pycudaops.RadialMask)
+Warp = _built_in(pycudaops.Warp)
 
 __all__ = ["module_for", *sorted(name for name, value in dict(globals()).items() if isinstance(value, type))]

@@ -194,6 +194,11 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
 }
 inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned n) { return (host::Word(high) << 32 | low) << n % 32 >> 32; }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned n) { return (host::Word(high) << 32 | low) >> n % 32; }
+inline unsigned __vsadu4(unsigned a, unsigned b) {
+    unsigned sum = 0;
+    for (int shift = 0; shift < 32; shift += 8) sum += abs(int(a >> shift & 255) - int(b >> shift & 255));
+    return sum;
+}
 inline int __mulhi(int a, int b) { return (long long)a * b >> 32; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return host::Word(a) * b >> 32; }
 inline host::Word __umul64hi(host::Word a, host::Word b) { return (unsigned __int128)a * b >> 64; }

@@ -1,0 +1,50 @@
+// What comes before and after the matcher, whose matches are the search's hints.
+#include "grid.cuh"
+
+// A thread owns one pixel.
+extern "C" __global__ void grey_levels(const Pixel* __restrict__ in, float* __restrict__ out, const Grid grid) {
+    const auto [y, x] = grid.thread();
+    if (grid.size.has(y, x)) grid.size.own(out)(y, x) = grid.size.own(in)(y, x).w * (1.0f / kSteps);
+}
+
+// A thread owns one patch. It gives both ends of the patch's match as (x, y), or NOWHERE unless enough of the matches
+// around it move alike. `pairs` has `stride` indices into level 0 for each pair of images.
+extern "C" __global__ void keep_consistent(const long long* __restrict__ pairs, const bool* __restrict__ mutual,
+                                           int2* __restrict__ ends, int stride, const Size positions, const Grid grid) {
+    const auto [i, j] = grid.thread();
+    if (!grid.size.has(i, j)) return;
+    const auto motion_of = [&](int row, int column) {
+        const int patch = row * grid.size.columns + column;
+        const int place = pairs[(long long)blockIdx.y * stride + patch] - (long long)patch * positions.rows * positions.columns;
+        return int2{place % positions.columns - (4 * column + 2), place / positions.columns - (4 * row + 2)};
+    };
+    const int2 own = motion_of(i, j);
+    int around = 0, alike = 0;
+    for (int row = i - 2; row <= i + 2; row++)
+        for (int column = j - 2; column <= j + 2; column++)
+            if (grid.size.has(row, column) && grid.size.own(mutual)(row, column)) {
+                const int2 other = motion_of(row, column);
+                around++, alike += abs(other.x - own.x) + abs(other.y - own.y) <= ALIKE;
+            }
+    const bool kept = grid.size.own(mutual)(i, j) && alike >= FEWEST && 3 * alike >= around;
+    grid.size.own(ends)(i, j) = kept ? int2{4 * j + 2, 4 * i + 2} : int2{NOWHERE, 0};
+    grid.size.plane(ends, gridDim.y + blockIdx.y)(i, j) = kept ? int2{4 * j + 2 + own.x, 4 * i + 2 + own.y} : int2{NOWHERE, 0};
+}
+
+// A thread owns a cell of 2 x 2 positions, and gives the motion of the nearest match and its nearness, up to 256.
+extern "C" __global__ void nearest_match(const int2* __restrict__ ends, int4* __restrict__ hints, const Size patches,
+                                         const Grid grid) {
+    const auto [y, x] = grid.thread();
+    if (!grid.size.has(y, x)) return;
+    const int2* const starts = patches.own(ends).data;
+    unsigned least = ~0u, best = 0;
+#pragma unroll 8
+    for (int n = 0; n < patches.rows * patches.columns; n++) {
+        const unsigned dx = starts[n].x - (2 * x + 1), dy = starts[n].y - (2 * y + 1), distance = dx * dx + dy * dy;
+        if (distance < least) least = distance, best = n;
+    }
+    const int2 start = starts[best], end = patches.opposite(ends).data[best];
+    const unsigned far = NEAR + min(least, 1024u);
+    const int nearness = 256 * NEAR * NEAR / (far * far);
+    grid.size.own(hints)(y, x) = start.x == NOWHERE ? int4{} : int4{end.x - start.x, end.y - start.y, nearness, 0};
+}

@@ -1,0 +1,210 @@
+"""`Flow`: checks a caller's images, and runs the method where they are or where `device` says."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from pycudaops.core import memory
+from pycudaops.core.elements import CUDA_TYPES, Shape
+from pycudaops.core.errors import OutOfMemoryError, arguments_of
+from pycudaops.core.hyperparameters import Hyperparameters
+from pycudaops.core.plan import Limits
+from pycudaops.extend import ArraySpec, Checker
+from pycudaops.extend.planner import bytes_needed
+from pycudaops.flow.levels import as_batch
+from pycudaops.flow.method import QUALITIES
+from pycudaops.flow.pipeline import CompareFrames, DescribeFrame, Estimate
+from pycudaops.matching.images import MAX_PIXELS, colours, pixels_of, require_finite
+from pycudaops.runtime.arrays import view
+from pycudaops.runtime.arrays.base import ArrayLibrary
+from pycudaops.runtime.device import Device
+from pycudaops.runtime.placement import CHOICES, Placement
+
+_MIN_SIDE = 16
+_MAX_BATCH = 4096
+_HOST_BYTES_PER_PIXEL, _HOST_BYTES_FOR_HINTS = 600, 300_000_000  # as measured
+_REMEDY = "Shrink the images, or give fewer at once"
+
+
+@dataclass(frozen=True, eq=False)
+class Motion:
+    """Arrays of the images' kind. With a batch, each has it as a first axis."""
+
+    forward: Any
+    """float32 (H, W, 2), or (2, H, W) for "CHW": pixel (x, y) of a is at (x + u, y + v) in b."""
+    backward: Any
+    """The same from b to a, on b's grid."""
+    forward_valid: Any
+    """bool (H, W): the pixel lands inside the other image, and the other flow brings it back."""
+    backward_valid: Any
+    overlap: Any
+    """float32: the share of textured pixels that look alike after warping."""
+    cut: Any
+    """bool: the overlap is so small that the images are unrelated."""
+
+
+class _Image(NamedTuple):
+    array: Any  # a NumPy array if it is on the host
+    shape: Shape
+    library: ArrayLibrary
+
+
+class _Ops(NamedTuple):
+    estimate: Estimate
+    describe: DescribeFrame
+    compare: CompareFrames
+
+
+@lru_cache(maxsize=256)
+def _device_bytes(op: Estimate, limits: Limits) -> int:
+    return bytes_needed(op, [ArraySpec(op.shape, np.float32)] * 2, limits)
+
+
+class Flow(Hyperparameters):
+    """Finds the motion of every pixel between two images, with no trained weights.
+
+    `quality` is "best" or "fast", and `layout` is "HWC" or "CHW". With `detect_cuts`, unrelated images get zero flow
+    and nothing valid. Host arrays run where `device` says: "gpu", "cpu", or "auto", which says on standard error if it
+    takes the CPU. Device arrays run on their own card and stream.
+    """
+
+    def __init__(
+        self, *, quality: str = "best", layout: str = "HWC", detect_cuts: bool = True, device: str = "auto"
+    ) -> None:
+        check = Checker("Flow")
+        self.quality = check.choice("quality", quality, QUALITIES)
+        self.layout = check.choice("layout", layout, ("HWC", "CHW"))
+        self.detect_cuts = check.flag("detect_cuts", detect_cuts)
+        self.device = check.choice("device", device, CHOICES)
+        self._placement, self._ops_by_shape = Placement("Flow", self.device), dict[Shape, _Ops]()
+
+    def estimate(self, a: Any, b: Any) -> Motion:
+        """`a` and `b` have one shape: a grey image, an image with 1 to 4 channels, or a batch of those."""
+        first = self._checked("a", a)
+        second = self._checked("b", b, like=("a", first))
+        device, ops = self._place(first), self._ops(first.shape)
+        with self._advising(first):
+            return self._motion(ops.estimate(*(self._sent(image, device) for image in (first, second))), first, device)
+
+    def over(self, frames: Iterable[Any]) -> Iterator[Motion]:
+        """Give the motion from each frame to the next. A frame is described once, and may be reused after that."""
+
+        def described() -> Iterator[tuple[Any, _Image, Device | None]]:
+            first = device = None
+            for number, frame in enumerate(frames):
+                image = self._checked(f"frame {number}", frame, like=first and ("frame 0", first))
+                if first is None:
+                    first, device = image._replace(array=None), self._place(image)
+                with self._advising(first):
+                    packed = self._ops(first.shape).describe(self._sent(image, device))
+                yield packed, first, device
+
+        for (a, first, device), (b, _, _) in pairwise(described()):
+            with self._advising(first):
+                motion = self._motion(self._ops(first.shape).compare(a, b), first, device)
+            yield motion
+
+    def _checked(self, name: str, given: Any, like: tuple[str, _Image] | None = None) -> _Image:
+        with arguments_of("Flow"):
+            if isinstance(given, Image.Image):
+                pixels = pixels_of(given)
+                given = np.moveaxis(pixels, -1, 0) if self.layout == "CHW" and pixels.ndim == 3 else pixels
+            found = view(given, name)
+            shape, dtype, library = found.traits.shape, found.traits.dtype, found.traits.library
+            if dtype.name not in CUDA_TYPES:
+                raise TypeError(f"{name} has type {dtype}, but must hold integers or real numbers of up to 64 bits")
+            if like and shape != like[1].shape:
+                raise ValueError(
+                    f"{name} has shape {shape}, but must have that of {like[0]}, {like[1].shape}. Resize or crop one"
+                )
+            if like and library.on_host != like[1].library.on_host:
+                raise TypeError(f"{like[0]} and {name} must both be on the host, or both on a device. Copy one")
+            self._check_shape(name, shape)
+            if not library.on_host:
+                return _Image(given, shape, library)
+            array = np.asarray(found.data, dtype.newbyteorder("=") if not dtype.isnative else dtype)
+            require_finite(
+                name, array if array.ndim == 2 else colours(np.moveaxis(array, -3 if self.layout == "CHW" else -1, -1))
+            )
+            return _Image(array, shape, library)
+
+    def _check_shape(self, name: str, shape: Shape) -> None:
+        planar, axes = self.layout == "CHW", ", ".join(self.layout)
+        if not 2 <= len(shape) <= 4:
+            raise ValueError(f"{name} has shape {shape}, but must be (H, W), ({axes}) or (N, {axes})")
+        count, rows, columns, channels = as_batch(shape, planar)
+        if not 1 <= channels <= 4:
+            other = "HWC" if planar else "CHW"
+            remedy = (
+                f'Give layout="{other}"'
+                if 1 <= as_batch(shape, not planar)[3] <= 4
+                else "A grey batch needs a channel axis"
+            )
+            raise ValueError(
+                f'{name} has shape {shape}, but must have 1 to 4 channels in the layout "{self.layout}". {remedy}'
+            )
+        if min(rows, columns) < _MIN_SIDE:
+            raise ValueError(
+                f"{name} is {columns} x {rows}, but must be at least {_MIN_SIDE} a side. Enlarge or pad it"
+            )
+        if rows * columns > MAX_PIXELS:
+            raise ValueError(f"{name} is {columns} x {rows}, but must have at most 100 megapixels. Shrink or crop it")
+        if count > _MAX_BATCH:
+            raise ValueError(f"{name} has {count} images, but must have at most {_MAX_BATCH}. Give fewer at once")
+
+    def _ops(self, shape: Shape) -> _Ops:
+        """An operator keeps its plans, so it is kept too."""
+        if (ops := self._ops_by_shape.get(shape)) is None:
+            if len(self._ops_by_shape) >= 64:
+                self._ops_by_shape.clear()
+            settings = shape, self.layout == "CHW", self.quality, self.detect_cuts
+            ops = self._ops_by_shape[shape] = _Ops(
+                Estimate(*settings), DescribeFrame(*settings), CompareFrames(*settings)
+            )
+        return ops
+
+    def _place(self, image: _Image) -> Device | None:
+        """Return the device that host images are to be sent to, if any, once it is known that they fit."""
+        if not image.library.on_host:
+            return None
+        if device := self._placement.device():
+            needed, free = _device_bytes(self._ops(image.shape).estimate, device.limits), device.free_bytes()
+        else:
+            pixels = prod(as_batch(image.shape, self.layout == "CHW")[:3])
+            needed, free = _HOST_BYTES_PER_PIXEL * pixels + _HOST_BYTES_FOR_HINTS, memory.available_bytes()
+        if needed > free:
+            kind = "GPU memory" if device else "memory"
+            raise OutOfMemoryError(
+                f"Flow: this needs {needed / 1e9:,.1f} GB of {kind}, but {free / 1e9:,.1f} GB is free. {_REMEDY}"
+            )
+        self._placement.announce()
+        return device
+
+    @contextmanager
+    def _advising(self, image: _Image) -> Iterator[None]:
+        """Only a library's own pool knows whether device images fit. All is allocated before anything is launched."""
+        try:
+            with arguments_of("Flow"):
+                yield
+        except OutOfMemoryError as error:
+            error.args = (f"{error}. Flow: images of shape {image.shape} need more memory. {_REMEDY}",)
+            raise
+
+    def _sent(self, image: _Image, device: Device | None) -> Any:
+        return device.upload(image.array) if device else image.array
+
+    def _motion(self, results: Iterable[Any], image: _Image, device: Device | None) -> Motion:
+        if not image.library.on_host:
+            return Motion(*results)
+        arrays = []
+        for result in map(device.download, results) if device else results:
+            arrays.append(image.library.empty(None, result.shape, result.dtype))
+            view(arrays[-1], "the result").data[...] = result
+        return Motion(*arrays)

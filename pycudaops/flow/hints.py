@@ -1,0 +1,130 @@
+"""Hints of large motion, from the matcher on shrunken frames. Lengths here are in the matcher's positions."""
+
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+
+import numpy as np
+
+from pycudaops.core.elements import Array, Shape
+from pycudaops.extend import ArraySpec, Buffer, Op, Planner, ceil_div
+from pycudaops.flow import grid
+from pycudaops.matching.correlation import Correlate
+from pycudaops.matching.descriptors import CutPatches, DescribePixels
+
+_ALIKE = 10  # the most by which two matches' motions may differ, summed over both axes
+_FEWEST = 5  # matches in 5 x 5 patches that must move alike, itself included
+_NEAR = 24  # the squared distance from a match at which its hint counts for a quarter
+_NOWHERE = -30_000  # the x of a match that is dropped, which is further than any other
+_MACROS = {"ALIKE": _ALIKE, "FEWEST": _FEWEST, "NEAR": _NEAR, "NOWHERE": _NOWHERE}
+
+
+def _each_of(count: int, spec: ArraySpec) -> ArraySpec:
+    return ArraySpec((count, *spec.shape), spec.dtype)
+
+
+def _one_of(batch: ArraySpec) -> ArraySpec:
+    return ArraySpec(batch.shape[1:], batch.dtype)
+
+
+@dataclass(frozen=True)
+class DescribeForHints(Op):
+    """Takes a level of the pyramid to the matcher's pixel descriptors."""
+
+    downscale: int
+
+    def infer(self, pixels: ArraySpec) -> ArraySpec:
+        count, rows, columns, _ = pixels.shape
+        return _each_of(count, DescribePixels(self.downscale).infer(ArraySpec((rows, columns, 1), np.float32)))
+
+    def reference(self, pixels: Array) -> Array:
+        return np.stack(list(map(DescribePixels(self.downscale).reference, pixels[..., 3:] / np.float32(grid.STEPS))))
+
+    def plan(self, p: Planner, pixels: Buffer, out: Buffer) -> None:
+        grey = p.scratch((*pixels.shape[:3], 1), np.float32)
+        grid.launch(p, grid.source(p, "hints", _MACROS), "grey_levels", grey.shape, in_=pixels, out=grey)
+        for n in range(pixels.shape[0]):
+            p.call(DescribePixels(self.downscale), grey[n], out[n])
+
+
+@dataclass(frozen=True)
+class MatchForHints(Op):
+    """Gives `Correlate`'s indices and reciprocal tests for each pair. A device works in float16."""
+
+    results = ("pairs", "mutual")
+
+    def infer(self, a: ArraySpec, b: ArraySpec) -> tuple[ArraySpec, ...]:
+        cut = (CutPatches(dense, half=True).infer(_one_of(a)) for dense in (False, True))
+        return tuple(_each_of(a.shape[0], spec) for spec in Correlate().infer(*cut)[1:])
+
+    def reference(self, a: Array, b: Array) -> tuple[Array, ...]:
+        patches, positions = CutPatches(dense=False, half=False), CutPatches(dense=True, half=False)
+        found = [Correlate().reference(patches(first), positions(second)) for first, second in zip(a, b, strict=True)]
+        return tuple(map(np.stack, zip(*found, strict=True)))[1:]
+
+    def plan(self, p: Planner, a: Buffer, b: Buffer, pairs: Buffer, mutual: Buffer) -> None:
+        cuts = CutPatches(dense=False, half=True), CutPatches(dense=True, half=True)
+        patches, positions = (p.scratch(cut.infer(_one_of(a)).shape, np.float16) for cut in cuts)
+        scores = p.scratch(pairs.shape[1], np.float16)
+        for n in range(a.shape[0]):
+            p.call(cuts[0], a[n], patches)
+            p.call(cuts[1], b[n], positions)
+            p.call(Correlate(), patches, positions, scores, pairs[n], mutual[n])
+
+
+@dataclass(frozen=True)
+class SpreadMatches(Op):
+    """Gives each cell of 2 x 2 positions, in both directions, the motion of the nearest consistent match.
+
+    A cell is u, v, its nearness up to 256, and 0.
+    """
+
+    level_0: Shape
+
+    def _cells(self, count: int) -> Shape:
+        return 2 * count, *(ceil_div(side, 2) for side in self.level_0[2:])
+
+    def infer(self, pairs: ArraySpec, mutual: ArraySpec) -> ArraySpec:
+        return ArraySpec((*self._cells(pairs.shape[0]), 4), np.int32)
+
+    def _consistent(self, pairs: Array, mutual: Array) -> tuple[Array, Array]:
+        """Return both ends of one pair's matches, as (x, y)."""
+        (down, across), found = self.level_0[:2], mutual.reshape(self.level_0[:2])
+        i, j, y, x = np.unravel_index(pairs[: found.size].reshape(found.shape), self.level_0)
+        starts, ends = np.stack([4 * j + 2, 4 * i + 2], axis=-1), np.stack([x, y], axis=-1)
+        motions, others = np.pad(ends - starts, [(2, 2), (2, 2), (0, 0)]), np.pad(found, 2)
+        around, alike = np.zeros((2, down, across), int)
+        for r, s in product(range(5), repeat=2):
+            window = np.s_[r : r + down, s : s + across]
+            around += others[window]
+            alike += others[window] & (np.abs(motions[window] - (ends - starts)).sum(axis=-1) <= _ALIKE)
+        kept = found & (alike >= _FEWEST) & (3 * alike >= around)
+        return starts[kept], ends[kept]
+
+    def reference(self, pairs: Array, mutual: Array) -> Array:
+        hints = np.zeros((2, len(pairs), *self._cells(1)[1:], 4), np.int32)
+        for n, ends in enumerate(map(self._consistent, pairs, mutual)):
+            for cells, (start, end) in zip(hints[:, n], (ends, ends[::-1]), strict=True):
+                across = (start[:, 0] - 2 * np.arange(cells.shape[1])[:, None] - 1) ** 2
+                for y, row in enumerate(cells if len(start) else ()):
+                    distances = across + (start[:, 1] - 2 * y - 1) ** 2
+                    row[:, :2] = (end - start)[distances.argmin(axis=1)]
+                    row[:, 2] = 256 * _NEAR**2 // (_NEAR + np.minimum(distances.min(axis=1), 1024)) ** 2
+        return hints.reshape(-1, *hints.shape[2:])
+
+    def plan(self, p: Planner, pairs: Buffer, mutual: Buffer, hints: Buffer) -> None:
+        code, patches = grid.source(p, "hints", _MACROS), (pairs.shape[0], *self.level_0[:2])
+        ends = p.scratch((2, prod(patches), 2), np.int32)
+        grid.launch(
+            p,
+            code,
+            "keep_consistent",
+            patches,
+            warps=2,
+            pairs=pairs,
+            mutual=mutual,
+            ends=ends,
+            stride=pairs.shape[1],
+            positions=grid.size(self.level_0[1:]),
+        )
+        grid.launch(p, code, "nearest_match", hints.shape, warps=2, ends=ends, hints=hints, patches=grid.size(patches))

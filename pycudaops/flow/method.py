@@ -1,0 +1,126 @@
+"""The order of the flow's stages, and how much of each a size and a quality get."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, NamedTuple
+
+from pycudaops.extend import Op
+from pycudaops.flow import fit, hints, refine, search, seeds
+from pycudaops.flow.describe import DescribeForSearch, Filter
+from pycudaops.flow.levels import MeasureBrightness, ToLevels
+from pycudaops.flow.overlap import CountOverlap
+from pycudaops.flow.stages import Run
+from pycudaops.matching.levels import level_0_shape
+from pycudaops.matching.search import MIN_SIDE
+
+
+class Effort(NamedTuple):
+    hint_positions: int  # the most that the matcher gets, whose time grows with their square
+    finest_search: int  # the level
+    passes: int  # of the moments, along columns and rows
+    warps: int
+    sweeps: int
+
+
+QUALITIES = {
+    "best": Effort(hint_positions=33_000, finest_search=0, passes=2, warps=3, sweeps=10),
+    "fast": Effort(hint_positions=8_250, finest_search=1, passes=1, warps=1, sweeps=5),
+}
+
+_TOP_SIDE = 96  # Frames are halved until a side is shorter.
+_JUMPS = (4, 2, 1)
+_FITS = 2
+
+_SMOOTH, _HALVE, _AT_SEEDS = (
+    Filter((1, 6, 1), stride=1),
+    Filter((1, 3, 3, 1), stride=2),
+    Filter((1, 4, 6, 4, 1), stride=2),
+)
+
+Frame = Mapping[tuple[str, int], Any]
+"""All that is worked out from one frame alone, by its name and level."""
+
+
+@dataclass(frozen=True)
+class Method:
+    rows: int
+    columns: int
+    effort: Effort
+
+    @property
+    def _levels(self) -> range:
+        """From the top down."""
+        return range(next(n for n in count() if min(self.rows, self.columns) <= (_TOP_SIDE - 1) << n), -1, -1)
+
+    def _is_searched(self, level: int) -> bool:
+        return level >= self.effort.finest_search or level == self._levels[0]
+
+    @property
+    def _hint_scale(self) -> tuple[int, int] | None:
+        """Return the level that the matcher gets, and its downscale. Frames that are too long and thin get no hints."""
+        scales = [(level, downscale) for level in range(1, 12) for downscale in (2, 3)]
+        scales = [(1, 1), *scales]
+        shapes = {scale: [-(-side >> scale[0]) // scale[1] for side in (self.rows, self.columns)] for scale in scales}
+        fitting = [
+            scale
+            for scale, (down, across) in shapes.items()
+            if min(down, across) >= MIN_SIDE and down * across <= self.effort.hint_positions
+        ]
+        return next((scale for scale in fitting if scale != (1, 1)), fitting[0] if fitting else None)
+
+    def describe(self, run: Run, images: Any, planar: bool) -> Frame:
+        pixels = run(_SMOOTH, run(ToLevels(planar), images, run(MeasureBrightness(planar), images)))
+        frame, scale = {("pixels", 0): pixels}, self._hint_scale
+        for level in range(1, max(self._levels[0], scale[0] if scale else 1) + 1):
+            frame["pixels", level] = pixels = run(_HALVE, pixels)
+        for level in filter(self._is_searched, self._levels):
+            frame["descriptors", level] = run(DescribeForSearch(), frame["pixels", level])
+            frame["guide", level] = run(_AT_SEEDS, frame["pixels", level])
+        if scale:
+            frame["for hints", scale[0]] = run(hints.DescribeForHints(scale[1]), frame["pixels", scale[0]])
+        return frame
+
+    def compare(self, run: Run, a: Frame, b: Frame, write: Op) -> Any:
+        """Return what `write` makes of the flow and its counts of overlap."""
+
+        def both(name: str, level: int) -> tuple[Any, Any]:
+            return a[name, level], b[name, level]
+
+        cells, factor = None, 1
+        if scale := self._hint_scale:
+            described, factor = both("for hints", scale[0]), scale[1] << scale[0]
+            level_0 = level_0_shape(described[0].shape[1:], described[1].shape[1:], downscale=1)
+            cells = run(hints.SpreadMatches(level_0), *run(hints.MatchForHints(), *described))
+
+        flow = fits = matches = None
+        for level in self._levels:
+            if not self._is_searched(level):
+                fits, _ = run(seeds.InheritPriors(), flow, fits, matches)
+            else:
+                descriptors, is_top = both("descriptors", level), flow is None
+                vetted = run(search.VetHints(level, factor), *descriptors, cells)
+                priors, field = (
+                    run(seeds.StartPriors(), vetted) if is_top else run(seeds.InheritPriors(), flow, fits, matches)
+                )
+                for number, jump in enumerate((0, *_JUMPS * (1 + is_top))):
+                    field = run(search.SearchRound(number, jump, not is_top), *descriptors, priors, vetted, field)
+                matches = run(seeds.WeighSeeds(), run(search.PolishSeeds(), *descriptors, priors, field))
+                fits = self._fit(run, matches, priors, both("guide", level))
+            flow = run(fit.BlendFits(), fits, *both("pixels", level))
+
+        for _ in range(self.effort.warps):
+            warped = run(refine.WarpTarget(), *both("pixels", 0), flow)
+            flow = run(
+                refine.Relax(self.effort.sweeps), run(refine.Linearise(), *both("pixels", 0), warped, flow, fits), flow
+            )
+        return run(write, flow, run(CountOverlap(), *both("pixels", 1), flow))
+
+    def _fit(self, run: Run, matches: Any, priors: Any, guides: tuple[Any, Any]) -> Any:
+        fits = None
+        for _ in range(_FITS):
+            moments, down, across, weights = run(fit.StartMoments(), matches, priors, *guides, fits)
+            for decays in (down, across) * self.effort.passes:
+                moments = run(fit.SpreadMoments(), moments, decays)
+            fits = run(fit.SolveFits(), moments, priors, weights)
+        return fits

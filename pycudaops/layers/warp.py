@@ -1,0 +1,233 @@
+"""Samples images at each pixel plus its flow."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pycudaops.core.elements import Array, DType
+from pycudaops.core.source import Source
+from pycudaops.extend import (
+    ArraySpec,
+    Buffer,
+    Checker,
+    Layer,
+    Op,
+    Planner,
+    accumulator_type,
+    ceil_div,
+    divisor,
+    needs_wide_index,
+    vector_width,
+)
+
+_MAX_SIDE = 2**29  # so that a pixel plus the largest flow that is followed fits in 32 bits
+_LARGEST_FLOW = 2.0**30
+
+
+class Tuning(NamedTuple):
+    rows: int  # of pixels, for a thread
+    batch: int  # channels, or vectors of them, whose loads are in flight at once
+    block: tuple[int, int]
+
+
+def forward_tuning(lanes: int, steps: int, itemsize: int) -> Tuning:
+    """`steps` is how many channels, or vectors of them, a thread has."""
+    if lanes > 1:
+        return Tuning(rows=2, batch=1, block=(64, 4))
+    return Tuning(rows=2, batch=3 if steps % 4 and steps <= 6 else 4, block=(64, 4))
+
+
+def backward_tuning(lanes: int) -> Tuning:
+    return Tuning(rows=2, batch=1, block=(64, 4))
+
+
+class _Step(NamedTuple):
+    """Along one axis: the first of two pixels, the second one's share, and whether that share follows the flow."""
+
+    first: Array
+    share: Array
+    moves: Array
+
+
+@dataclass(frozen=True)
+class _Warping(Op):
+    padding_mode: str
+    layout: str
+
+    def _sizes(self, images: ArraySpec | Array) -> tuple[int, ...]:
+        return tuple(images.shape[self.layout.index(axis)] for axis in "NCHW")
+
+    def _check(self, x: ArraySpec, flow: ArraySpec) -> None:
+        x.require_float()
+        x.require_axes(*self.layout)
+        flow.require_type(np.float32)
+        flow.require_shape([2 if axis == "C" else size for axis, size in zip(self.layout, x.shape, strict=True)], x)
+
+    def _as_nhwc(self, array: Array, dtype: DType) -> Array:
+        return np.asarray(np.moveaxis(array, self.layout.index("C"), -1), dtype, order="C")
+
+    def _from_nhwc(self, array: Array) -> Array:
+        return np.moveaxis(array, -1, self.layout.index("C"))
+
+    def _step(self, start: Array, flow: Array, count: int) -> _Step:
+        kept = np.fmin(np.fmax(flow, -_LARGEST_FLOW), _LARGEST_FLOW)
+        first, share = start + np.floor(kept).astype(np.int64), kept - np.floor(kept)
+        if self.padding_mode == "zeros":
+            return _Step(first, share, np.ones_like(first, bool))
+        moves = (first + (share > 0) > 0) & (first < count - 1)
+        return _Step(first.clip(0, count - 1), share * moves, moves)
+
+    def _steps(self, flow: Array) -> tuple[_Step, _Step]:
+        _, rows, columns, _ = flow.shape
+        return self._step(np.arange(rows)[:, None], flow[..., 1], rows), self._step(
+            np.arange(columns), flow[..., 0], columns
+        )
+
+    def _taps(self, down: _Step, across: _Step) -> Iterator[tuple[Array, Array, Array]]:
+        """Give each of the four taps' flat pixel, whether that is inside the image, and its weight."""
+        count, rows, columns = down.first.shape
+        for r, s in product((0, 1), repeat=2):
+            y, x = down.first + r, across.first + s
+            inside = (y >= 0) & (y < rows) & (x >= 0) & (x < columns)
+            weight = (down.share if r else 1 - down.share) * (across.share if s else 1 - across.share)
+            yield (
+                ((np.arange(count)[:, None, None] * rows + y) * columns + x) * inside,
+                inside[..., None],
+                weight[..., None],
+            )
+
+    def _source(self, p: Planner, x: Buffer, flow: Buffer, tuning: Tuning, width: int, backward: bool) -> Source:
+        _, channels, rows, columns = self._sizes(x)
+        if max(rows, columns, channels) > _MAX_SIDE:
+            raise ValueError(
+                f"x has shape {x.shape}, but on a device its rows, columns and channels must be at most 2^29"
+            )
+        return p.source(
+            "flow/warp.cu",
+            ELEMENT=x.dtype,
+            BACKWARD=backward,
+            REPLICATE=self.padding_mode == "replicate",
+            WIDTH=width,
+            ROWS=tuning.rows,
+            BATCH=tuning.batch,
+            BLEND=p.blends,
+            WIDE_INDEX=needs_wide_index(2 * x.size, 2 * flow.size),
+        )
+
+    def _geometry(self, x: Buffer, tuning: Tuning, lanes: int, channels_each: int) -> dict[str, Any]:
+        (count, channels, rows, columns), planar = self._sizes(x), self.layout == "NCHW"
+        across, down = ceil_div(columns * lanes, tuning.block[0]), ceil_div(rows, tuning.block[1] * tuning.rows)
+        parts = max(ceil_div(channels, channels_each), 1)
+        images = {
+            "rows": rows,
+            "columns": columns,
+            "channels": channels,
+            "pixel_stride": 1 if planar else channels,
+            "channel_stride": rows * columns if planar else 1,
+            "flow_pixel_stride": 1 if planar else 2,
+            "flow_channel_stride": rows * columns if planar else 1,
+            "channels_each": channels_each,
+            "lanes": divisor(lanes),
+            "tiles_across": divisor(across),
+            "tiles_down": divisor(down),
+            "channel_parts": divisor(parts),
+        }
+        return {"grid": across * down * parts * count, "block": tuning.block, "images": images}
+
+
+@dataclass(frozen=True)
+class SampleGradient(_Warping):
+    results = ("dx", "dflow")
+
+    def infer(self, dy: ArraySpec, x: ArraySpec, flow: ArraySpec) -> tuple[ArraySpec, ArraySpec]:
+        self._check(x, flow)
+        dy.require_type(x.dtype)
+        dy.require_shape(x.shape, origin=x)
+        return x, flow
+
+    def reference(self, dy: Array, x: Array, flow: Array) -> tuple[Array, Array]:
+        gradients, images, motion = (self._as_nhwc(array, accumulator_type(x.dtype)) for array in (dy, x, flow))
+        (down, across), flat = self._steps(motion), (motion.size // 2, images.shape[3])
+        dx, dots = np.zeros_like(images), []
+        for pixels, inside, weight in self._taps(down, across):
+            np.add.at(dx.reshape(flat), pixels, np.where(inside, weight * gradients, 0))
+            dots.append(np.where(inside, images.reshape(flat)[pixels], 0))
+        r, s = down.share[..., None], across.share[..., None]
+        du = (gradients * ((1 - r) * (dots[1] - dots[0]) + r * (dots[3] - dots[2]))).sum(axis=-1)
+        dv = (gradients * ((1 - s) * (dots[2] - dots[0]) + s * (dots[3] - dots[1]))).sum(axis=-1)
+        dflow = np.stack([np.where(across.moves, du, 0), np.where(down.moves, dv, 0)], axis=-1)
+        return self._from_nhwc(dx), self._from_nhwc(dflow)
+
+    def plan(self, p: Planner, dy: Buffer, x: Buffer, flow: Buffer, dx: Buffer, dflow: Buffer) -> None:
+        channels, wide = self._sizes(x)[1], accumulator_type(x.dtype)
+        lanes = 1 if self.layout == "NCHW" or channels < 2 else min(1 << (channels - 1).bit_length(), 32)
+        sums, tuning = dx if wide == x.dtype else p.scratch(x.shape, wide), backward_tuning(lanes)
+        width = vector_width(wide.itemsize, dx.alignment * wide.itemsize // x.itemsize, x.size)
+        code = self._source(p, x, flow, tuning, width, backward=True)
+        flat: dict[str, Any] = {
+            "grid": max(ceil_div(x.size, 256 * width), 1),
+            "block": 256,
+            "sums": sums,
+            "count": x.size,
+        }
+        p.launch(code, "clear_sums", **flat)
+        geometry = self._geometry(x, tuning, lanes, channels_each=max(channels, 1))
+        p.launch(code, "warp_backward", dy=dy, x=x, flow=flow, sums=sums, dflow=dflow, **geometry)
+        if sums is not dx:
+            p.launch(code, "round_sums", dx=dx, **flat)
+
+
+@dataclass(frozen=True)
+class Sample(_Warping):
+    gradient = SampleGradient
+
+    def infer(self, x: ArraySpec, flow: ArraySpec) -> ArraySpec:
+        self._check(x, flow)
+        return x
+
+    def reference(self, x: Array, flow: Array) -> Array:
+        images, motion = (self._as_nhwc(array, accumulator_type(x.dtype)) for array in (x, flow))
+        flat, taps = images.reshape(-1, images.shape[3]), self._taps(*self._steps(motion))
+        return self._from_nhwc(
+            np.asarray(sum(weight * np.where(inside, flat[pixels], 0) for pixels, inside, weight in taps))
+        )
+
+    def plan(self, p: Planner, x: Buffer, flow: Buffer, y: Buffer) -> None:
+        channels, planar = self._sizes(x)[1], self.layout == "NCHW"
+        width = 1 if planar else vector_width(x.itemsize, min(x.alignment, y.alignment), channels)
+        # A few odd channels are not worth a thread each, since every thread works out the taps.
+        lanes = 1 if planar or (width == 1 and channels < 8) else channels // width
+        channels_each = min(channels, 32) if planar else channels
+        tuning = forward_tuning(lanes, channels_each // (lanes * width), x.itemsize)
+        code, geometry = (
+            self._source(p, x, flow, tuning, width, backward=False),
+            self._geometry(x, tuning, lanes, channels_each),
+        )
+        p.launch(code, "warp_forward", x=x, flow=flow, y=y, blend=p.blend, **geometry)
+
+
+class Warp(Layer[Sample]):
+    """Samples `x` bilinearly at each pixel plus its flow, as PyTorch's `grid_sample` does with `align_corners=True`.
+
+    Outside the image are "zeros", or with "replicate" the nearest pixel. `layout` is "NCHW" or "NHWC".
+    """
+
+    def __init__(self, *, padding_mode: str = "zeros", layout: str = "NCHW") -> None:
+        check = Checker(self)
+        self.padding_mode = check.choice("padding_mode", padding_mode, ("zeros", "replicate"))
+        self.layout = check.choice("layout", layout, ("NCHW", "NHWC"))
+        super().__init__(Sample(self.padding_mode, self.layout))
+
+    def fprop(
+        self, x: Any, flow: Any, *, out: Any = None, alpha: float = 1.0, beta: float = 0.0, inference: bool = False
+    ) -> Any:
+        """Return `out = alpha * warped + beta * out`. `flow` is float32, with the channels u and v, in the same layout."""
+        return self._fprop((x, flow), out, alpha, beta, inference)
+
+    def bprop(self, dy: Any, *, x: Any = None, flow: Any = None, out: Any = None) -> Any:
+        """Return `(dx, dflow)`. `x` and `flow` are by default the last `fprop`'s. The last bits of `dx` may vary."""
+        inputs = dy, self._recall("x") if x is None else x, self._recall("flow") if flow is None else flow
+        return self._backward_for(None).call(inputs, out)[0]

@@ -1,0 +1,114 @@
+"""Warp's cases, bad calls and benchmarks."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from pycudaops.core.elements import Array, Shape
+from pycudaops.extend import BadCall, Benchmark, Case, Declaration, random_array
+from pycudaops.extend.declarations import Peer
+from pycudaops.layers.warp import Warp
+from pycudaops.testing.dice import Dice
+from pycudaops.testing.images import in_layout
+
+
+def _flow(rng: np.random.Generator, nchw: Shape, kind: str) -> Array:
+    """Return NCHW. A "smooth" flow is waves of a few pixels, and a "wild" one has whole, huge and missing values."""
+    count, _, rows, columns = nchw
+    phases = rng.uniform(0, 2 * np.pi, (2, count, 2, 1, 1))
+    flow = 4 * np.sin(np.arange(rows)[:, None] / 50 + phases[0]) + 4 * np.sin(np.arange(columns) / 70 + phases[1])
+    if kind == "wild":
+        flow = np.where(rng.random(flow.shape) < 0.3, flow.round(), rng.normal(0, 3, flow.shape))
+        flow = np.where(
+            rng.random(flow.shape) < 0.05, rng.choice([np.nan, np.inf, -np.inf, 3e9, -1e30], flow.shape), flow
+        )
+    return np.asarray(flow, np.float32)
+
+
+def warp_case(
+    layer: Warp, method: str, nchw: Shape, dtype: str = "float32", kind: str = "smooth", **options: Any
+) -> Case:
+    shape, backward = in_layout(layer.layout, nchw), method == "bprop"
+
+    def inputs(rng: np.random.Generator) -> list[Array]:
+        flow = np.ascontiguousarray(np.moveaxis(_flow(rng, nchw, kind), 1, layer.layout.index("C")))
+        return [*(random_array(rng, shape, dtype) for _ in range(1 + backward)), flow]
+
+    offsets, named = options.pop("offsets", (0, 0)), ("x", "flow") if backward else ()
+    return Case(
+        layer, method, f"{dtype}{list(shape)}, {kind}", inputs, options, offsets, named=named, repeatable=not backward
+    )
+
+
+def cases() -> Iterator[Case]:
+    planar, packed = Warp(), Warp(padding_mode="replicate", layout="NHWC")
+    for method in ("fprop", "bprop"):
+        for dtype in ("float16", "bfloat16", "float32", "float64"):
+            yield warp_case(planar, method, (2, 3, 13, 70), dtype)
+        yield warp_case(planar, method, (1, 37, 9, 11), kind="wild", offsets=(1, 1))
+        yield warp_case(packed, method, (2, 3, 17, 22), kind="wild")
+        yield warp_case(packed, method, (2, 40, 11, 14), "float16")
+        yield warp_case(Warp(layout="NHWC"), method, (1, 6, 21, 30))
+        yield warp_case(Warp(padding_mode="replicate"), method, (3, 1, 1, 1), kind="wild")
+        yield warp_case(planar, method, (2, 0, 3, 4))
+    yield warp_case(planar, "fprop", (2, 3, 13, 70), alpha=0.7, beta=-0.3)
+
+
+def random_case(seed: int) -> Case:
+    dice = Dice(seed)
+    layer = Warp(padding_mode=dice.choice(("zeros", "replicate")), layout=dice.choice(("NCHW", "NHWC")))
+    shape = dice.shape(4, 40, 30, 90, elements=30_000)
+    return warp_case(layer, dice.method(), shape, dice.dtype(), dice.choice(("smooth", "wild")))
+
+
+_X, _FLOW = np.ones((1, 3, 4, 5), np.float32), np.ones((1, 2, 4, 5), np.float32)
+
+
+def _fprop(x: Array, flow: Array) -> Callable[[Any], object]:
+    return lambda put: Warp().fprop(put(x), put(flow))
+
+
+BAD_CALLS = [
+    BadCall(ValueError, "padding_mode is 'reflect'", lambda _: Warp(padding_mode="reflect")),
+    BadCall(ValueError, "layout is 'CHWN'", lambda _: Warp(layout="CHWN")),
+    BadCall(ValueError, "x has shape .* must be 4-D", _fprop(_X[0], _FLOW)),
+    BadCall(TypeError, "x has type uint8", _fprop(_X.astype(np.uint8), _FLOW)),
+    BadCall(TypeError, "flow has type float64, but must be float32", _fprop(_X, _FLOW.astype(float))),
+    BadCall(
+        ValueError, r"flow has shape \(1, 4, 5, 2\), but must be \(1, 2, 4, 5\)", _fprop(_X, _FLOW.reshape(1, 4, 5, 2))
+    ),
+    BadCall(ValueError, "bprop needs x", lambda put: Warp().bprop(put(_X))),
+]
+
+
+def _grid_sample(layout: str, method: str) -> Peer:
+    """PyTorch's kernel, with its grid ready. The grid has the images' type, so only float32 can be compared."""
+
+    def peer(torch: Any, *tensors: Any) -> Callable[[], Any]:
+        *images, flow = (tensor.permute([layout.index(axis) for axis in "NCHW"]) for tensor in tensors)
+        rows, columns = flow.shape[2:]
+        y, x = (torch.arange(side, device=flow.device) for side in (rows, columns))
+        points = torch.stack([(flow[:, 0] + x) / (columns - 1), (flow[:, 1] + y[:, None]) / (rows - 1)], dim=-1) * 2 - 1
+        back = ["NCHW".index(axis) for axis in layout]
+        if method == "fprop":
+            return lambda: torch.nn.functional.grid_sample(*images, points, align_corners=True).permute(back)
+        return lambda: torch.ops.aten.grid_sampler_2d_backward(*images, points, 0, 0, True, [True, True])[0].permute(
+            back
+        )
+
+    return peer
+
+
+def benchmarks() -> Iterator[Benchmark]:
+    for count, *chw in ((8, 3, 1080, 1920), (16, 64, 256, 256)):
+        for dtype in ("float32", "float16"):
+            for layout in ("NCHW", "NHWC"):
+                for method in ("fprop", "bprop"):
+                    label = f"{count}x{'x'.join(map(str, chw))} {dtype} {layout} {method}"
+                    peers = {"eager": _grid_sample(layout, method)} if dtype == "float32" else {}
+                    yield Benchmark(label, warp_case(Warp(layout=layout), method, (1, *chw), dtype), count, peers)
+
+
+TINY = [warp_case(Warp(), method, (1, 2, 8, 8)) for method in ("fprop", "bprop")]
+DECLARATION = Declaration(Warp, cases, bad_calls=BAD_CALLS, random_case=random_case, benchmarks=benchmarks, tiny=TINY)
