@@ -31,20 +31,24 @@ extern "C" __global__ void keep_consistent(const long long* __restrict__ pairs, 
     grid.size.plane(ends, gridDim.y + blockIdx.y)(i, j) = kept ? int2{4 * j + 2 + own.x, 4 * i + 2 + own.y} : int2{NOWHERE, 0};
 }
 
-// A thread owns a cell of 2 x 2 positions, and gives the motion of the nearest match and its nearness, up to 256.
+// SHARERS adjacent threads share a cell of 2 x 2 positions, so `grid` has that many columns for each. They give the
+// motion of the nearest match, the first among equals, and its nearness up to 256.
 extern "C" __global__ void nearest_match(const int2* __restrict__ ends, int4* __restrict__ hints, const Size patches,
                                          const Grid grid) {
-    const auto [y, x] = grid.thread();
-    if (!grid.size.has(y, x)) return;
+    const Point thread = grid.thread();
+    const int y = thread.y, x = thread.x / SHARERS;
     const int2* const starts = patches.own(ends).data;
-    unsigned least = ~0u, best = 0;
-#pragma unroll 8
-    for (int n = 0; n < patches.rows * patches.columns; n++) {
-        const unsigned dx = starts[n].x - (2 * x + 1), dy = starts[n].y - (2 * y + 1), distance = dx * dx + dy * dy;
-        if (distance < least) least = distance, best = n;
+    unsigned long long nearest_key = ~0ull;  // the squared distance, and then the match
+#pragma unroll 4
+    for (int n = thread.x % SHARERS; n < patches.rows * patches.columns; n += SHARERS) {
+        const unsigned dx = starts[n].x - (2 * x + 1), dy = starts[n].y - (2 * y + 1);
+        nearest_key = min(nearest_key, (unsigned long long)(dx * dx + dy * dy) << 32 | n);
     }
-    const int2 start = starts[best], end = patches.opposite(ends).data[best];
-    const unsigned far = NEAR + min(least, 1024u);
-    const int nearness = 256 * NEAR * NEAR / (far * far);
-    grid.size.own(hints)(y, x) = start.x == NOWHERE ? int4{} : int4{end.x - start.x, end.y - start.y, nearness, 0};
+    for (int flip = SHARERS / 2; flip; flip /= 2) nearest_key = min(nearest_key, from_lane(nearest_key, flip));
+    if (!grid.size.has(thread.y, thread.x) || thread.x % SHARERS) return;
+
+    const int2 start = starts[unsigned(nearest_key)], end = patches.opposite(ends).data[unsigned(nearest_key)];
+    const unsigned far = NEAR + min(unsigned(nearest_key >> 32), 1024u);
+    const int4 hint{end.x - start.x, end.y - start.y, int(256 * NEAR * NEAR / (far * far)), 0};
+    Size{grid.size.rows, grid.size.columns / SHARERS}.own(hints)(y, x) = start.x == NOWHERE ? int4{} : hint;
 }

@@ -77,10 +77,12 @@ extern "C" __global__ void sum_cells(const Pixel* __restrict__ a, const float2* 
 }
 
 // A thread owns one cell, and judges it by a binomial window of 5 x 5. Both axes must have texture and must correlate,
-// so a straight edge that survives a cut, as a letterbox's does, counts for nothing.
+// and no cell of the window may be flat in both frames. So the edges and corners of black bars, which survive a cut,
+// count for nothing.
 extern "C" __global__ void count_alike(const Cell* __restrict__ cells, Counts* __restrict__ counts, const Grid grid) {
     const auto [i, j] = grid.thread();
     Cell sum{};
+    bool near_flat = false;
 #pragma unroll
     for (int n = 0; n < 25; n++) {
         constexpr float kTaps[5] = {1, 4, 6, 4, 1};
@@ -89,12 +91,13 @@ extern "C" __global__ void count_alike(const Cell* __restrict__ cells, Counts* _
         for (int down = 0; down < 2; down++)
             sum.aa[down] += tap * cell.aa[down], sum.bb[down] += tap * cell.bb[down], sum.ab[down] += tap * cell.ab[down];
         sum.pixels += tap * cell.pixels;
+        near_flat |= cell.aa[0] + cell.bb[0] + cell.aa[1] + cell.bb[1] <= float(FAINT_TEXTURE) * cell.pixels;
     }
     const float texture = fminf(fmaxf(sum.aa[0], sum.bb[0]), fmaxf(sum.aa[1], sum.bb[1])) / sum.pixels;
     const auto correlates = [&](int down) { return sum.ab[down] > float(CORRELATION) * sqrtf(sum.aa[down] * sum.bb[down]); };
     const Cell own = grid.size.has(i, j) ? grid.size.own(cells)(i, j) : Cell{};
     for (int tier = 0; tier < 2; tier++) {
-        const bool textured = texture > float(tier ? STRONG_TEXTURE : FAINT_TEXTURE);
+        const bool textured = !near_flat && texture > float(tier ? STRONG_TEXTURE : FAINT_TEXTURE);
         int both = textured * (int(own.valid) * (correlates(0) && correlates(1)) << 16 | int(own.pixels));
         for (int flip = 16; flip; flip /= 2) both += from_lane(both, flip);
         if (threadIdx.x == 0) {

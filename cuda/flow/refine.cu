@@ -125,7 +125,7 @@ linearise(const Pixel* __restrict__ a, const Pixel* __restrict__ b, const float4
 //
 // A block owns RELAX_ROWS x RELAX_COLUMNS pixels, in which each sweep spoils two more from every edge, and keeps the rest. A
 // thread owns a red and a black pixel in one row of every RELAX_WARPS, whose equations stay in its registers.
-extern "C" __global__ void __launch_bounds__(32 * RELAX_WARPS, RELAX_BLOCKS)
+extern "C" __global__ void __launch_bounds__(32 * RELAX_WARPS)
 relax(const float4* __restrict__ system, const float2* __restrict__ in, const float2* __restrict__ flow,
       float2* __restrict__ out, int sweeps, const Grid grid) {
     static_assert(RELAX_COLUMNS == 64, "a warp covers a row");

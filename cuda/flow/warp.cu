@@ -9,26 +9,38 @@
 
 using T = ELEMENT;
 using Accumulator = AccumulatorOf<T>;
+constexpr int kBatch = BATCH;
 
-// Strides are in elements.
 struct Images {
     int rows, columns, channels;
-    Offset pixel_stride, channel_stride, flow_pixel_stride, flow_channel_stride;
     int channels_each;  // for a block
     Divisor lanes, tiles_across, tiles_down, channel_parts;
+
+    // Strides are in elements. FEW_CHANNELS is their number in NHWC if one thread has them all, and otherwise 0.
+    __device__ __forceinline__ Offset pixels() const { return Offset(rows) * columns; }
+    __device__ __forceinline__ int pixel_stride() const { return PLANAR ? 1 : FEW_CHANNELS ? FEW_CHANNELS : channels; }
+    __device__ __forceinline__ Offset channel_stride() const { return PLANAR ? pixels() : 1; }
+    __device__ __forceinline__ int sharers() const { return PLANAR || FEW_CHANNELS ? 1 : lanes.value; }
 };
 
 // Where a thread works.
 struct Place {
     long long image;
-    int y, x, lane, first_channel;
+    int y, x, lane = 0, first_channel = 0;
 
-    __device__ __forceinline__ Place(const Images& images, int rows_each) {
+    __device__ __forceinline__ explicit Place(const Images& images) {
         unsigned block = blockIdx.x;
         Index across = Index(divmod_in_place(block, images.tiles_across)) * blockDim.x + threadIdx.x;
-        y = (divmod_in_place(block, images.tiles_down) * blockDim.y + threadIdx.y) * rows_each;
-        first_channel = divmod_in_place(block, images.channel_parts) * images.channels_each;
-        lane = divmod_in_place(across, images.lanes), x = across, image = block;
+        y = divmod_in_place(block, images.tiles_down) * blockDim.y + threadIdx.y;
+        if (PLANAR && !BACKWARD) first_channel = divmod_in_place(block, images.channel_parts) * images.channels_each;
+        if (!PLANAR && !FEW_CHANNELS) lane = divmod_in_place(across, images.lanes);
+        x = across, image = block;
+    }
+
+    // The offsets of this thread's image, and of the u and v of a pixel of it.
+    __device__ __forceinline__ long long start(const Images& images) const { return image * images.channels * images.pixels(); }
+    __device__ __forceinline__ long long flow(const Images& images, Offset pixel, int axis) const {
+        return image * 2 * images.pixels() + (PLANAR ? axis * images.pixels() + pixel : 2 * pixel + axis);
     }
 };
 
@@ -40,7 +52,7 @@ struct Step {
 
     // The fraction comes from the flow alone, so it is as exact in a large image as in a small one.
     __device__ __forceinline__ Step(int start, float flow, int count) {
-        const float kept = fminf(fmaxf(flow, -0x1p30f), 0x1p30f), whole = floorf(kept);  // NaN becomes the least.
+        const float kept = fminf(fmaxf(flow, -float(LARGEST_FLOW)), LARGEST_FLOW), whole = floorf(kept);  // NaN is the least.
         first = start + int(whole), share = Accumulator(kept) - whole, moves = true;
         if (REPLICATE && (first < 0 || (first == 0 && share == 0))) first = 0, share = 0, moves = false;
         if (REPLICATE && first >= count - 1) first = count - 1, share = 0, moves = false;
@@ -49,154 +61,116 @@ struct Step {
 
 // The four pixels around a point. Tap n is below if n & 2, and to the right if n & 1.
 struct Taps {
-    Offset first;
-    bool inside[4];
-    Accumulator weights[4];
+    const Images& images;
+    Step down, across;
 
-    Taps() = default;
-    __device__ __forceinline__ Taps(const Images& images, const Step& down, const Step& across, bool wanted) {
-        bool any = false;
-#pragma unroll
-        for (int n = 0; n < 4; n++) {
-            inside[n] = wanted && unsigned(down.first + n / 2) < images.rows && unsigned(across.first + n % 2) < images.columns;
-            weights[n] = (n / 2 ? down.share : 1 - down.share) * (n % 2 ? across.share : 1 - across.share);
-            any |= inside[n];
-        }
-        first = any ? (Offset(down.first) * images.columns + across.first) * images.pixel_stride : 0;
+    __device__ __forceinline__ bool inside(int n) const {
+        return unsigned(down.first + n / 2) < images.rows && unsigned(across.first + n % 2) < images.columns;
     }
-
-    __device__ __forceinline__ Offset offset(const Images& images, int n) const {
-        return first + (n / 2 * images.columns + n % 2) * images.pixel_stride;
+    __device__ __forceinline__ Accumulator weight(int n) const {
+        return (n / 2 ? down.share : 1 - down.share) * (n % 2 ? across.share : 1 - across.share);
+    }
+    // It means nothing, and may have wrapped round, unless the tap is inside.
+    __device__ __forceinline__ Offset offset(int n) const {
+        return (Index(down.first + n / 2) * images.columns + across.first + n % 2) * images.pixel_stride();
     }
 };
 
-__device__ __forceinline__ long long image_size(const Images& images, int channels) {
-    return (long long)images.rows * images.columns * channels;
-}
-
 #if !BACKWARD
-// A thread owns ROWS pixels, one above another, and its share of their channels in vectors of WIDTH. It loads BATCH
-// vectors of each before it uses any, so that enough loads are in flight.
+// A thread owns its share of one pixel's channels, in vectors of WIDTH. It loads kBatch of those before it uses any, so
+// that enough loads are in flight.
 extern "C" __global__ void __launch_bounds__(256)
-warp_forward(const T* __restrict__ x, const float* __restrict__ flow, T* __restrict__ y, Blend<T> blend, const Images images) {
-    const Place at(images, ROWS);
+warp_forward(const T* __restrict__ x, const float* __restrict__ flow, T* __restrict__ y, Blend<T> blend,
+             const __grid_constant__ Images images) {
+    const Place at(images);
     if (at.x >= images.columns || at.y >= images.rows) return;
-    x += at.image * image_size(images, images.channels), y += at.image * image_size(images, images.channels);
-    flow += at.image * image_size(images, 2);
-    Taps taps[ROWS];
-    Offset pixels[ROWS];
-#pragma unroll
-    for (int r = 0; r < ROWS; r++) {
-        const int row = min(at.y + r, images.rows - 1);
-        pixels[r] = Offset(row) * images.columns + at.x;
-        const float* const motion = flow + pixels[r] * images.flow_pixel_stride;
-        taps[r] = Taps(images, Step(row, motion[images.flow_channel_stride], images.rows), Step(at.x, motion[0], images.columns), true);
-    }
+    const Offset pixel = Offset(at.y) * images.columns + at.x;
+    const Taps taps{images, Step(at.y, flow[at.flow(images, pixel, 1)], images.rows),
+                    Step(at.x, flow[at.flow(images, pixel, 0)], images.columns)};
+    const int stride = images.sharers() * WIDTH;
+    const int end = FEW_CHANNELS ? FEW_CHANNELS : min(at.first_channel + images.channels_each, images.channels);
+    int channel = at.first_channel + at.lane * WIDTH;
+    const Offset step = stride * images.channel_stride();
+    x += at.start(images) + channel * images.channel_stride();
+    y += at.start(images) + (channel * images.channel_stride() + pixel * images.pixel_stride());
 
-    const int stride = images.lanes.value * WIDTH, end = min(at.first_channel + images.channels_each, images.channels);
-#pragma unroll 1
-    for (int first = at.first_channel + at.lane * WIDTH; first < end; first += BATCH * stride) {
-        Bits<T, WIDTH> loaded[BATCH][ROWS][4];
+    const auto write = [&](const Bits<T, WIDTH> (&loaded)[4]) {
+        Accumulator sums[WIDTH] = {}, values[WIDTH];
 #pragma unroll
-        for (int b = 0; b < BATCH; b++) {
-            const T* const channel = x + min(first + b * stride, end - WIDTH) * images.channel_stride;
-#pragma unroll
-            for (int n = 0; n < 4 * ROWS; n++)
-                loaded[b][n / 4][n % 4] = load_input<WIDTH>(channel + taps[n / 4].offset(images, n % 4), taps[n / 4].inside[n % 4]);
+        for (int n = 0; n < 4; n++) {
+            widen<T, WIDTH>(loaded[n], values);
+            for (int i = 0; i < WIDTH; i++) sums[i] += taps.weight(n) * values[i];
         }
+        blend.write<WIDTH>(y, sums);
+        y += step;
+    };
+
+    // Away from the edges no load needs a test, and two pointers reach all four taps.
+    if (taps.inside(0) && taps.inside(3)) {
+        const T *above = x + taps.offset(0), *below = x + taps.offset(2);
+#pragma unroll 1
+        for (; channel + (kBatch - 1) * stride < end; channel += kBatch * stride, x += kBatch * step) {
+            Bits<T, WIDTH> loaded[kBatch][4];
 #pragma unroll
-        for (int b = 0; b < BATCH; b++)
+            for (int b = 0; b < kBatch; b++, above += step, below += step)
 #pragma unroll
-            for (int r = 0; r < ROWS; r++) {
-                Accumulator sums[WIDTH] = {}, values[WIDTH];
+                for (int n = 0; n < 4; n++) loaded[b][n] = load_input<WIDTH>((n / 2 ? below : above) + n % 2 * images.pixel_stride());
 #pragma unroll
-                for (int n = 0; n < 4; n++) {
-                    widen<T, WIDTH>(loaded[b][r][n], values);
-                    for (int i = 0; i < WIDTH; i++) sums[i] += taps[r].weights[n] * values[i];
-                }
-                if (first + b * stride < end && at.y + r < images.rows)
-                    blend.write<WIDTH>(y + ((first + b * stride) * images.channel_stride + pixels[r] * images.pixel_stride), sums);
-            }
+            for (int b = 0; b < kBatch; b++) write(loaded[b]);
+        }
+    }
+#pragma unroll 1
+    for (; channel < end; channel += stride, x += step) {
+        Bits<T, WIDTH> loaded[4];
+#pragma unroll
+        for (int n = 0; n < 4; n++) loaded[n] = load_input<WIDTH>(x + taps.offset(n), taps.inside(n));
+        write(loaded);
     }
 }
 #else
-// A thread owns ROWS pixels, one above another, and its share of their channels. `lanes` is a power of two up to 32.
-// `sums` is dx, which starts at 0 and is built with atomics.
+// A thread owns its share of one pixel's channels. `lanes` is a power of two up to 32. `sums` is dx, which starts at 0.
 //
-// Atomics are what takes the time. In smooth flow a pixel's right taps are the next pixel's left ones, and its lower
-// taps are the upper ones of the pixel below, so those are added up first.
+// Atomics are what takes the time. In smooth flow a pixel's right taps are the next pixel's left ones, so those are
+// added up first.
 extern "C" __global__ void __launch_bounds__(256)
 warp_backward(const T* __restrict__ dy, const T* __restrict__ x, const float* __restrict__ flow,
-              Accumulator* __restrict__ sums, float* __restrict__ dflow, const Images images) {
-    const Place at(images, ROWS);
-    const int lanes = images.lanes.value, lane = threadIdx.x % 32;
-    const long long start = at.image * image_size(images, images.channels);
-    dy += start, x += start, sums += start;
-    flow += at.image * image_size(images, 2), dflow += at.image * image_size(images, 2);
+              Accumulator* __restrict__ sums, float* __restrict__ dflow, const __grid_constant__ Images images) {
+    const Place at(images);
+    const int lanes = images.sharers(), lane = threadIdx.x % 32;
+    const bool live = at.y < images.rows && at.x < images.columns;
+    const Offset pixel = live ? Offset(at.y) * images.columns + at.x : 0;
+    const Taps taps{images, Step(at.y, flow[at.flow(images, pixel, 1)], images.rows),
+                    Step(at.x, flow[at.flow(images, pixel, 0)], images.columns)};
+    const auto from_left = [&](auto value) { return __shfl_up_sync(~0u, value, lanes % 32); };
+    const int row_before = from_left(taps.down.first), column_before = from_left(taps.across.first);
+    const bool takes = live && lane >= lanes && row_before == taps.down.first && column_before + 1 == taps.across.first;
+    const bool gives = __shfl_down_sync(~0u, int(takes), lanes % 32) && lane + lanes < 32;
 
-    Taps taps[ROWS];
-    Offset pixels[ROWS];
-    Accumulator down_shares[ROWS], across_shares[ROWS], du[ROWS] = {}, dv[ROWS] = {};
-    bool live[ROWS], moves[ROWS][2], gives_right[ROWS], takes_left[ROWS], gives_down[ROWS] = {};
-    int last_row = 0, last_column = 0;
+    Accumulator du = 0, dv = 0;
+    long long channel = at.start(images) + at.lane * images.channel_stride();
+#pragma unroll kBatch
+    for (int first = 0; first < images.channels; first += lanes, channel += lanes * images.channel_stride()) {
+        const bool wanted = live && first + at.lane < images.channels;
+        Accumulator gradient, values[4], parts[4];
+        widen<T, 1>(load_input<1>(dy + channel + pixel * images.pixel_stride(), wanted), &gradient);
 #pragma unroll
-    for (int r = 0; r < ROWS; r++) {
-        live[r] = at.y + r < images.rows && at.x < images.columns;
-        pixels[r] = live[r] ? Offset(at.y + r) * images.columns + at.x : 0;
-        const float* const motion = flow + pixels[r] * images.flow_pixel_stride;
-        const Step down(at.y + r, motion[images.flow_channel_stride], images.rows), across(at.x, motion[0], images.columns);
-        taps[r] = Taps(images, down, across, live[r]);
-        down_shares[r] = down.share, across_shares[r] = across.share, moves[r][0] = across.moves, moves[r][1] = down.moves;
-
-        const int row_before = __shfl_up_sync(~0u, down.first, lanes % 32), column_before = __shfl_up_sync(~0u, across.first, lanes % 32);
-        takes_left[r] = live[r] && lane >= lanes && row_before == down.first && column_before + 1 == across.first;
-        gives_right[r] = __shfl_down_sync(~0u, takes_left[r], lanes % 32) && lane + lanes < 32;
-        if (r > 0) gives_down[r - 1] = live[r] && last_row + 1 == down.first && last_column == across.first;
-        last_row = down.first, last_column = across.first;
-    }
-
-#pragma unroll 2
-    for (int first = 0; first < images.channels; first += lanes) {
-        const bool has_channel = first + at.lane < images.channels;
-        const Offset channel = (has_channel ? first + at.lane : 0) * images.channel_stride;
-        Accumulator parts[ROWS][4];
-#pragma unroll
-        for (int r = 0; r < ROWS; r++) {
-            Accumulator gradient, values[4];
-            widen<T, 1>(load_input<1>(dy + (channel + pixels[r] * images.pixel_stride), live[r] && has_channel), &gradient);
-#pragma unroll
-            for (int n = 0; n < 4; n++) {
-                widen<T, 1>(load_input<1>(x + (channel + taps[r].offset(images, n)), taps[r].inside[n] && has_channel), values + n);
-                parts[r][n] = taps[r].weights[n] * gradient;
-            }
-            du[r] += gradient * ((1 - down_shares[r]) * (values[1] - values[0]) + down_shares[r] * (values[3] - values[2]));
-            dv[r] += gradient * ((1 - across_shares[r]) * (values[2] - values[0]) + across_shares[r] * (values[3] - values[1]));
+        for (int n = 0; n < 4; n++) {
+            widen<T, 1>(load_input<1>(x + channel + taps.offset(n), wanted && taps.inside(n)), values + n);
+            parts[n] = taps.weight(n) * gradient;
         }
+        du += gradient * ((1 - taps.down.share) * (values[1] - values[0]) + taps.down.share * (values[3] - values[2]));
+        dv += gradient * ((1 - taps.across.share) * (values[2] - values[0]) + taps.across.share * (values[3] - values[1]));
 #pragma unroll
-        for (int r = 0; r < ROWS; r++) {
+        for (int n = 0; n < 4; n += 2)
+            if (const Accumulator given = from_left(parts[n + 1]); takes) parts[n] += given;
 #pragma unroll
-            for (int n = 0; n < 4; n += 2) {
-                if (n == 2 && r + 1 < ROWS && gives_down[r]) {
-                    parts[r + 1][0] += parts[r][2], parts[r + 1][1] += parts[r][3];
-                    parts[r][2] = parts[r][3] = 0;
-                }
-                const Accumulator from_left = __shfl_up_sync(~0u, parts[r][n + 1], lanes % 32);
-                if (takes_left[r]) parts[r][n] += from_left;
-                if (gives_right[r]) parts[r][n + 1] = 0;
-            }
-#pragma unroll
-            for (int n = 0; n < 4; n++)
-                if (has_channel && taps[r].inside[n] && parts[r][n] != 0) atomicAdd(sums + (channel + taps[r].offset(images, n)), parts[r][n]);
-        }
+        for (int n = 0; n < 4; n++)
+            if (wanted && taps.inside(n) && !(n % 2 && gives)) atomicAdd(sums + channel + taps.offset(n), parts[n]);
     }
 
-#pragma unroll
-    for (int r = 0; r < ROWS; r++) {
-        for (int flip = lanes / 2; flip; flip /= 2) du[r] += from_lane(du[r], flip), dv[r] += from_lane(dv[r], flip);
-        if (!live[r] || at.lane) continue;
-        float* const out = dflow + pixels[r] * images.flow_pixel_stride;
-        out[0] = moves[r][0] ? du[r] : 0, out[images.flow_channel_stride] = moves[r][1] ? dv[r] : 0;
-    }
+    for (int flip = lanes / 2; flip; flip /= 2) du += from_lane(du, flip), dv += from_lane(dv, flip);
+    if (!live || at.lane) return;
+    dflow[at.flow(images, pixel, 0)] = taps.across.moves ? du : 0, dflow[at.flow(images, pixel, 1)] = taps.down.moves ? dv : 0;
 }
 
 // In these two, a thread owns WIDTH adjacent elements.

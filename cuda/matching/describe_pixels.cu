@@ -1,4 +1,5 @@
-// The eight channels of oriented gradients at each pixel, and their means over blocks of pixels.
+// The eight channels of oriented gradients at each pixel, and their means over blocks of pixels. blockIdx.y
+// counts the images.
 #include <math.h>
 
 #include "index.cuh"
@@ -23,6 +24,7 @@ describe_pixels(const PIXEL* __restrict__ image, float* __restrict__ planes, int
     extern __shared__ uint4 shared_memory[];
     float* const smooth = reinterpret_cast<float*>(shared_memory);
     float *const first = smooth + kSide * kSide, *const second = first + kSide * kSide;
+    image += (long long)blockIdx.y * rows * columns * channels, planes += 8ll * blockIdx.y * rows * columns;
     const int across = (columns + kTile - 1) / kTile;
     const int top = int(blockIdx.x) / across * kTile - kHalo, left = int(blockIdx.x) % across * kTile - kHalo;
 
@@ -65,6 +67,7 @@ extern "C" __global__ void average_blocks(const float* __restrict__ planes, floa
                                           int columns, int side) {
     const int across = columns / side, block = thread_index() / 8, k = thread_index() % 8;
     if (block >= rows / side * across) return;
+    planes += 8ll * blockIdx.y * rows * columns, means += 8ll * blockIdx.y * (rows / side * across);
     const float* const first = planes + ((long long)k * rows + block / across * side) * columns + block % across * side;
     float sum = 0;
     for (int r = 0; r < side; r++)

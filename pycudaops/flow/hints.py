@@ -16,7 +16,8 @@ _ALIKE = 10  # the most by which two matches' motions may differ, summed over bo
 _FEWEST = 5  # matches in 5 x 5 patches that must move alike, itself included
 _NEAR = 24  # the squared distance from a match at which its hint counts for a quarter
 _NOWHERE = -30_000  # the x of a match that is dropped, which is further than any other
-_MACROS = {"ALIKE": _ALIKE, "FEWEST": _FEWEST, "NEAR": _NEAR, "NOWHERE": _NOWHERE}
+_SHARERS = 8  # threads that search for one cell
+_MACROS = {"SHARERS": _SHARERS, "ALIKE": _ALIKE, "FEWEST": _FEWEST, "NEAR": _NEAR, "NOWHERE": _NOWHERE}
 
 
 def _each_of(count: int, spec: ArraySpec) -> ArraySpec:
@@ -34,17 +35,15 @@ class DescribeForHints(Op):
     downscale: int
 
     def infer(self, pixels: ArraySpec) -> ArraySpec:
-        count, rows, columns, _ = pixels.shape
-        return _each_of(count, DescribePixels(self.downscale).infer(ArraySpec((rows, columns, 1), np.float32)))
+        return DescribePixels(self.downscale).infer(ArraySpec((*pixels.shape[:3], 1), np.float32))
 
     def reference(self, pixels: Array) -> Array:
-        return np.stack(list(map(DescribePixels(self.downscale).reference, pixels[..., 3:] / np.float32(grid.STEPS))))
+        return DescribePixels(self.downscale).reference(pixels[..., 3:] / np.float32(grid.STEPS))
 
     def plan(self, p: Planner, pixels: Buffer, out: Buffer) -> None:
         grey = p.scratch((*pixels.shape[:3], 1), np.float32)
         grid.launch(p, grid.source(p, "hints", _MACROS), "grey_levels", grey.shape, in_=pixels, out=grey)
-        for n in range(pixels.shape[0]):
-            p.call(DescribePixels(self.downscale), grey[n], out[n])
+        p.call(DescribePixels(self.downscale), grey, out)
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ class MatchForHints(Op):
         for n in range(a.shape[0]):
             p.call(cuts[0], a[n], patches)
             p.call(cuts[1], b[n], positions)
-            p.call(Correlate(), patches, positions, scores, pairs[n], mutual[n])
+            p.call(Correlate(small=True), patches, positions, scores, pairs[n], mutual[n])
 
 
 @dataclass(frozen=True)
@@ -127,4 +126,5 @@ class SpreadMatches(Op):
             stride=pairs.shape[1],
             positions=grid.size(self.level_0[1:]),
         )
-        grid.launch(p, code, "nearest_match", hints.shape, warps=2, ends=ends, hints=hints, patches=grid.size(patches))
+        threads = *hints.shape[:2], hints.shape[2] * _SHARERS
+        grid.launch(p, code, "nearest_match", threads, ends=ends, hints=hints, patches=grid.size(patches))

@@ -25,7 +25,7 @@ class Effort(NamedTuple):
 
 QUALITIES = {
     "best": Effort(hint_positions=33_000, finest_search=0, passes=2, warps=3, sweeps=10),
-    "fast": Effort(hint_positions=8_250, finest_search=1, passes=1, warps=1, sweeps=5),
+    "fast": Effort(hint_positions=8_250, finest_search=1, passes=2, warps=1, sweeps=10),
 }
 
 _TOP_SIDE = 96  # Frames are halved until a side is shorter.

@@ -63,8 +63,8 @@ def _cell_sums(values: Array) -> Array:
     return np.add.reduceat(down, np.arange(0, values.shape[-1], 4), axis=-1)
 
 
-def _windows(values: Array) -> Array:
-    cells = _cell_sums(values)
+def _around(cells: Array) -> Array:
+    """Return sums under a binomial window of 5 x 5."""
     bordered, (rows, columns) = np.pad(cells, [(0, 0)] * (cells.ndim - 2) + [(2, 2)] * 2, mode="edge"), cells.shape[-2:]
     taps = list(enumerate((1, 4, 6, 4, 1)))
     down = np.asarray(sum(tap * bordered[..., n : n + rows, :] for n, tap in taps))
@@ -75,8 +75,8 @@ def _windows(values: Array) -> Array:
 class CountOverlap(Op):
     """Counts the pixels that look alike after warping, and then those with texture, for each of _TEXTURES.
 
-    `a` and `b` are the frames at half size. Gradients must have texture, and must correlate, on both axes. So a straight
-    edge that survives a cut, as a letterbox's does, counts for nothing.
+    `a` and `b` are the frames at half size. Gradients must have texture, and must correlate, on both axes, and nothing
+    near may be flat in both frames. So the edges and corners of black bars, which survive a cut, count for nothing.
     """
 
     def infer(self, a: ArraySpec, b: ArraySpec, flow: ArraySpec) -> ArraySpec:
@@ -86,8 +86,10 @@ class CountOverlap(Op):
         (forward, backward), steps = np.split(flow, 2), np.float32(grid.STEPS)
         warped = _bilinear(b[..., 3:] / steps, *grid.coordinates(b.shape), forward[:, ::2, ::2] / 2)[..., 0]
         first, second, pixels = _sobel(a[..., 3] / steps), _sobel(warped), np.ones_like(warped)
-        aa, bb, ab = _windows(first * first), _windows(second * second), _windows(first * second)
-        texture = np.maximum(aa, bb).min(axis=0) / _windows(pixels)
+        aa, bb, ab = (_around(_cell_sums(product)) for product in (first * first, second * second, first * second))
+        texture = np.maximum(aa, bb).min(axis=0) / _around(_cell_sums(pixels))
+        is_flat = _cell_sums(first * first + second * second).sum(axis=0) <= _TEXTURES[0] * _cell_sums(pixels)
+        texture[_around(is_flat.astype(np.float32)) > 0] = 0
         alike = _cell_sums(_is_valid(forward, backward, stride=2)) * (ab > _CORRELATION * np.sqrt(aa * bb)).all(axis=0)
         counts = [
             [(cells * (texture > least)).sum(axis=(1, 2), dtype=np.int32) for least in _TEXTURES]

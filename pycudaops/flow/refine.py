@@ -25,8 +25,8 @@ _SMOOTH_EPSILON, _SMOOTH_POWER = 0.013, 0.55
 _OMEGA = 1.8
 _LONGEST_STEP = 1.2  # pixels in one warp
 
-_LINEARISE_ROWS, _RELAX_ROWS, _RELAX_COLUMNS = 8, 64, 64  # of a block's pixels
-_RELAX_WARPS, _RELAX_BLOCKS = 16, 1  # The second is for each multiprocessor, whose registers the equations fill.
+_LINEARISE_ROWS, _RELAX_ROWS, _RELAX_COLUMNS = 16, 64, 64  # of a block's pixels
+_RELAX_WARPS = 32
 _SWEEPS = 5  # in one launch
 _MACROS = {
     "SEEN": _SEEN,
@@ -46,7 +46,6 @@ _MACROS = {
     "RELAX_ROWS": _RELAX_ROWS,
     "RELAX_COLUMNS": _RELAX_COLUMNS,
     "RELAX_WARPS": _RELAX_WARPS,
-    "RELAX_BLOCKS": _RELAX_BLOCKS,
     "SWEEPS": _SWEEPS,
 }
 

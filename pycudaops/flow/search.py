@@ -30,7 +30,7 @@ _VET, _VET_FLOOR = 74, 180  # A hint has half its trust where standing still cos
 _SHARP = 1472  # the curvature of the cost that gives half the confidence
 _COSTLY = 9515  # the cost at which confidence falls to 1 / e
 
-_WARPS, _BLOCKS = 4, 3  # The second is for each multiprocessor, whose registers the patches fill.
+_WARPS, _BLOCKS = 4, 2  # The second is for each multiprocessor, whose registers the patches fill.
 _MACROS = {
     "BORDER": BORDER,
     "CENSUS": _CENSUS,

@@ -28,20 +28,26 @@ _LARGEST_FLOW = 2.0**30
 
 
 class Tuning(NamedTuple):
-    rows: int  # of pixels, for a thread
-    batch: int  # channels, or vectors of them, whose loads are in flight at once
-    block: tuple[int, int]
+    lanes: int  # threads that share a pixel's channels
+    width: int  # elements in one access
+    batch: int  # accesses to each tap that are in flight at once
+    channels_each: int  # for a block
+    block: tuple[int, int] = (64, 4)
 
 
-def forward_tuning(lanes: int, steps: int, itemsize: int) -> Tuning:
-    """`steps` is how many channels, or vectors of them, a thread has."""
-    if lanes > 1:
-        return Tuning(rows=2, batch=1, block=(64, 4))
-    return Tuning(rows=2, batch=3 if steps % 4 and steps <= 6 else 4, block=(64, 4))
+def forward_tuning(channels: int, planar: bool, widest: int) -> Tuning:
+    """`widest` is the most channels that one access can move in NHWC."""
+    if planar:
+        return Tuning(1, 1, batch=channels if channels <= 4 else 4, channels_each=min(channels, 32))
+    if channels < 8:  # Every thread works out the taps, so a few are not worth sharing.
+        return Tuning(1, widest, batch=channels // widest, channels_each=channels)
+    return Tuning(channels // widest, widest, batch=1, channels_each=channels)
 
 
-def backward_tuning(lanes: int) -> Tuning:
-    return Tuning(rows=2, batch=1, block=(64, 4))
+def backward_tuning(channels: int, planar: bool, widest: int) -> Tuning:
+    """`widest` is for the kernels that clear and round the sums."""
+    lanes = 1 if planar or channels < 2 else min(1 << (channels - 1).bit_length(), 32)
+    return Tuning(lanes, widest, batch=2, channels_each=max(channels, 1))
 
 
 class _Step(NamedTuple):
@@ -99,7 +105,7 @@ class _Warping(Op):
                 weight[..., None],
             )
 
-    def _source(self, p: Planner, x: Buffer, flow: Buffer, tuning: Tuning, width: int, backward: bool) -> Source:
+    def _source(self, p: Planner, x: Buffer, flow: Buffer, tuning: Tuning, backward: bool) -> Source:
         _, channels, rows, columns = self._sizes(x)
         if max(rows, columns, channels) > _MAX_SIDE:
             raise ValueError(
@@ -110,27 +116,25 @@ class _Warping(Op):
             ELEMENT=x.dtype,
             BACKWARD=backward,
             REPLICATE=self.padding_mode == "replicate",
-            WIDTH=width,
-            ROWS=tuning.rows,
+            PLANAR=self.layout == "NCHW",
+            FEW_CHANNELS=channels if self.layout == "NHWC" and tuning.lanes == 1 and channels < 8 else 0,
+            LARGEST_FLOW=_LARGEST_FLOW,
+            WIDTH=tuning.width,
             BATCH=tuning.batch,
             BLEND=p.blends,
             WIDE_INDEX=needs_wide_index(2 * x.size, 2 * flow.size),
         )
 
-    def _geometry(self, x: Buffer, tuning: Tuning, lanes: int, channels_each: int) -> dict[str, Any]:
-        (count, channels, rows, columns), planar = self._sizes(x), self.layout == "NCHW"
-        across, down = ceil_div(columns * lanes, tuning.block[0]), ceil_div(rows, tuning.block[1] * tuning.rows)
-        parts = max(ceil_div(channels, channels_each), 1)
+    def _geometry(self, x: Buffer, tuning: Tuning) -> dict[str, Any]:
+        count, channels, rows, columns = self._sizes(x)
+        across, down = ceil_div(columns * tuning.lanes, tuning.block[0]), ceil_div(rows, tuning.block[1])
+        parts = max(ceil_div(channels, tuning.channels_each), 1)
         images = {
             "rows": rows,
             "columns": columns,
             "channels": channels,
-            "pixel_stride": 1 if planar else channels,
-            "channel_stride": rows * columns if planar else 1,
-            "flow_pixel_stride": 1 if planar else 2,
-            "flow_channel_stride": rows * columns if planar else 1,
-            "channels_each": channels_each,
-            "lanes": divisor(lanes),
+            "channels_each": tuning.channels_each,
+            "lanes": divisor(tuning.lanes),
             "tiles_across": divisor(across),
             "tiles_down": divisor(down),
             "channel_parts": divisor(parts),
@@ -162,11 +166,11 @@ class SampleGradient(_Warping):
         return self._from_nhwc(dx), self._from_nhwc(dflow)
 
     def plan(self, p: Planner, dy: Buffer, x: Buffer, flow: Buffer, dx: Buffer, dflow: Buffer) -> None:
-        channels, wide = self._sizes(x)[1], accumulator_type(x.dtype)
-        lanes = 1 if self.layout == "NCHW" or channels < 2 else min(1 << (channels - 1).bit_length(), 32)
-        sums, tuning = dx if wide == x.dtype else p.scratch(x.shape, wide), backward_tuning(lanes)
+        wide = accumulator_type(x.dtype)
+        sums = dx if wide == x.dtype else p.scratch(x.shape, wide)
         width = vector_width(wide.itemsize, dx.alignment * wide.itemsize // x.itemsize, x.size)
-        code = self._source(p, x, flow, tuning, width, backward=True)
+        tuning = backward_tuning(self._sizes(x)[1], self.layout == "NCHW", width)
+        code = self._source(p, x, flow, tuning, backward=True)
         flat: dict[str, Any] = {
             "grid": max(ceil_div(x.size, 256 * width), 1),
             "block": 256,
@@ -174,8 +178,7 @@ class SampleGradient(_Warping):
             "count": x.size,
         }
         p.launch(code, "clear_sums", **flat)
-        geometry = self._geometry(x, tuning, lanes, channels_each=max(channels, 1))
-        p.launch(code, "warp_backward", dy=dy, x=x, flow=flow, sums=sums, dflow=dflow, **geometry)
+        p.launch(code, "warp_backward", dy=dy, x=x, flow=flow, sums=sums, dflow=dflow, **self._geometry(x, tuning))
         if sums is not dx:
             p.launch(code, "round_sums", dx=dx, **flat)
 
@@ -196,17 +199,11 @@ class Sample(_Warping):
         )
 
     def plan(self, p: Planner, x: Buffer, flow: Buffer, y: Buffer) -> None:
-        channels, planar = self._sizes(x)[1], self.layout == "NCHW"
-        width = 1 if planar else vector_width(x.itemsize, min(x.alignment, y.alignment), channels)
-        # A few odd channels are not worth a thread each, since every thread works out the taps.
-        lanes = 1 if planar or (width == 1 and channels < 8) else channels // width
-        channels_each = min(channels, 32) if planar else channels
-        tuning = forward_tuning(lanes, channels_each // (lanes * width), x.itemsize)
-        code, geometry = (
-            self._source(p, x, flow, tuning, width, backward=False),
-            self._geometry(x, tuning, lanes, channels_each),
-        )
-        p.launch(code, "warp_forward", x=x, flow=flow, y=y, blend=p.blend, **geometry)
+        channels = self._sizes(x)[1]
+        widest = vector_width(x.itemsize, min(x.alignment, y.alignment), channels)
+        tuning = forward_tuning(channels, self.layout == "NCHW", widest)
+        code = self._source(p, x, flow, tuning, backward=False)
+        p.launch(code, "warp_forward", x=x, flow=flow, y=y, blend=p.blend, **self._geometry(x, tuning))
 
 
 class Warp(Layer[Sample]):

@@ -26,6 +26,7 @@ class FirstLevel(Op):
     """Takes descriptors to level 1 and its weights. Positions beyond `radius` from a patch score 0."""
 
     radius: float | None
+    small: bool = False
 
     results = ("volume", "weights")
 
@@ -50,14 +51,14 @@ class FirstLevel(Op):
         down, across = level.lower[:2]
         # A strip takes the room that the levels above will need later, so it adds nothing to the peak.
         room = sum(round_up(prod(later.upper) * volume.itemsize, 256) for later in above)
-        most_rows = max(room // (across * prod(level.valued) * volume.itemsize), 2)
+        most_rows = max(down if self.small else room // (across * prod(level.valued) * volume.itemsize), 2)
         values = p.scratch((most_rows, across, *level.valued), volume.dtype)
         strips = max(ceil_div(down - 1, most_rows - 1), 1)
         for number in reversed(range(strips)):
             first, last = (n * (down - 1) // strips for n in (number, number + 1))
             some, pooled = range(first * across, (last + 1) * across), values[: last + 1 - first]
             arrays = {"patches": patches, "positions": positions, "pooled": pooled}
-            sweep.launch(p, "correlate_up", level, some, level.valued, self.radius, **arrays)
+            sweep.launch(p, "correlate_up", level, some, level.valued, self.radius, self.small, **arrays)
             rows = slice(first, None if number == strips - 1 else last + 1)
             strip = level._replace(lower=pooled.shape, upper=volume[rows].shape, pool=False)
             Averaging(p, strip, NORM, pooled, None, volume[rows], POWER).forward(weights[rows])
@@ -104,9 +105,11 @@ class Correlate(Op):
     of those; and for each patch, whether its best is also its block's. On a device, descriptors must be packed.
 
     Only positions within `radius` of a patch compete for it. Where none does, the score is 0 and the index is -1.
+    With `small`, the plan spends memory and arithmetic to have fewer and shorter launches.
     """
 
     radius: float | None = None
+    small: bool = False
 
     results = ("scores", "pairs", "mutual")
 
@@ -150,10 +153,10 @@ class Correlate(Op):
         code = sweep.source_of(p, "correlate_down", level, self.radius, depth=patches.shape[2])
 
         p.launch(code, "clear_bests", grid=blocks, block=256, bests=bests, count=bests.size)
-        p.call(FirstLevel(self.radius), patches, positions, volume, weights)
+        p.call(FirstLevel(self.radius, self.small), patches, positions, volume, weights)
         p.call(RoundTrip(tuple(above), number=2), volume, weights)
         arrays = {"patches": patches, "positions": positions, "upper": volume, "bests": bests}
-        sweep.launch(p, "correlate_down", level, range(mutual.size), level.upper[2:], self.radius, **arrays)
+        sweep.launch(p, "correlate_down", level, range(mutual.size), level.upper[2:], self.radius, self.small, **arrays)
         p.launch(
             code,
             "read_bests",

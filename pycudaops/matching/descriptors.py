@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from math import prod
 
 import numpy as np
 
@@ -21,16 +22,23 @@ _TILE, _HALO = 32, 7
 
 @dataclass(frozen=True)
 class DescribePixels(Op):
-    """Takes the pixels and gain of an `images.Picture` to float32 (H // downscale, W // downscale, 8)."""
+    """Takes the pixels and gain of an `images.Picture` to float32 (H // downscale, W // downscale, 8).
+
+    A batch of them has one more axis in front.
+    """
 
     downscale: int
 
     def infer(self, image: ArraySpec) -> ArraySpec:
-        image.require_axes("H", "W", "C")
+        image.require_axes(*("NHWC" if len(image.shape) > 3 else "HWC"))
         image.require_type(np.uint8, np.float32)
-        return ArraySpec((*(side // self.downscale for side in image.shape[:2]), _DIRECTIONS), np.float32)
+        return ArraySpec(
+            (*image.shape[:-3], *(side // self.downscale for side in image.shape[-3:-1]), _DIRECTIONS), np.float32
+        )
 
     def reference(self, image: Array, *, gain: float = 1) -> Array:
+        if image.ndim > 3:
+            return np.stack([self.reference(each, gain=gain) for each in image])
         side, blur = self.downscale, partial(GaussianPool(5, 1, 2, padding_mode="replicate").fprop, inference=True)
         padded = np.pad(blur(np.float32(gain) * grey(image)[None, None]), [(0, 0), (0, 0), (1, 1), (1, 1)], mode="edge")
         gx, gy = padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2], padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1]
@@ -43,13 +51,13 @@ class DescribePixels(Op):
         return means
 
     def plan(self, p: Planner, image: Buffer, means: Buffer) -> None:
-        rows, columns, channels = image.shape
+        count, (rows, columns, channels) = prod(image.shape[:-3]), image.shape[-3:]
         code = p.source("matching/describe_pixels.cu", PIXEL=image.dtype, TILE=_TILE, HALO=_HALO, WIDE_INDEX=False)
-        planes, taps = p.scratch((_DIRECTIONS, rows, columns), np.float32), np.exp(-(np.arange(3) ** 2) / 2)
+        planes, taps = p.scratch((count, _DIRECTIONS, rows, columns), np.float32), np.exp(-(np.arange(3) ** 2) / 2)
         p.launch(
             code,
             "describe_pixels",
-            grid=ceil_div(rows, _TILE) * ceil_div(columns, _TILE),
+            grid=(ceil_div(rows, _TILE) * ceil_div(columns, _TILE), count),
             block=256,
             shared_bytes=3 * 4 * (_TILE + 2 * _HALO) ** 2,
             image=image,
@@ -63,7 +71,7 @@ class DescribePixels(Op):
         p.launch(
             code,
             "average_blocks",
-            grid=ceil_div(means.size, 256),
+            grid=(ceil_div(means.size // count, 256), count),
             block=256,
             planes=planes,
             means=means,

@@ -58,6 +58,7 @@ def launch(
     some: range,
     cells: Shape,
     radius: float | None,
+    small: bool,
     *,
     patches: Buffer,
     **arrays: Any,
@@ -68,10 +69,11 @@ def launch(
     warps = min(_most_warps(kernel, depth, p.limits), ceil_div(len(some), each))
     reach = squared_reach(level.lower, radius)
     # A block is as slow as its slowest warp. If its warps' patches lie one above another, they skip the same strips.
-    interleave = max(round(level.lower[1] / each), 1) if reach is not None and kernel == "correlate_down" else 1
+    skips_strips = kernel == "correlate_down" and reach is not None and 4 * reach < level.lower[3] ** 2
+    interleave = max(round(level.lower[1] / each), 1) if skips_strips else 1
     groups, strips = interleave * ceil_div(len(some), interleave * warps * each), ceil_div(cells[1], _STRIP_CELLS)
     bands = ceil_div(_BLOCKS * p.limits.multiprocessors, groups * strips)
-    rows = max(ceil_div(cells[0], bands), 6)  # Each band makes one more row of level 0.
+    rows = max(ceil_div(cells[0], bands), 2 if small else 6)  # Each band makes one more row of level 0.
     p.launch(
         source_of(p, kernel, level, radius, depth),
         kernel,

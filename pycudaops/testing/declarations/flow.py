@@ -80,6 +80,7 @@ class _Scene:
         """Return the frames at half size, the second of which is partly unrelated, and a flow."""
         a, b = self.guides()
         a[:, :, : a.shape[2] // 3] //= 8
+        a[:, :5, -6:] = 0
         b[...] = np.roll(a, 1, axis=2)
         b[:, b.shape[1] // 2 :] = self.guides()[1][:, b.shape[1] // 2 :]
         return [a, b, self.flow(strays=0.02) * np.array([1, 0.125], np.float32)]

@@ -19,7 +19,7 @@ def unit(vectors: Array) -> Array:
     return np.asarray(vectors / np.linalg.norm(vectors, axis=-1, keepdims=True))
 
 
-def correlation_case(sides: Shape, depth: int, radius: float | None = None) -> Case:
+def correlation_case(sides: Shape, depth: int, radius: float | None = None, small: bool = False) -> Case:
     """Each patch is planted, with noise, in a block of its own, so that rounding cannot change what is best."""
     grid = sides[0] // 4, sides[1] // 4
 
@@ -29,7 +29,7 @@ def correlation_case(sides: Shape, depth: int, radius: float | None = None) -> C
         positions[y, x] = unit(patches + rng.uniform(0, 0.4, (*grid, 1)) * positions[y, x])
         return [patches.astype(np.float16), positions.astype(np.float16)]
 
-    return Case(Correlate(radius), "__call__", f"{list(grid)} in {list(sides)} of length {depth}", inputs)
+    return Case(Correlate(radius, small), "__call__", f"{list(grid)} in {list(sides)} of length {depth}", inputs)
 
 
 def _image_case(downscale: int, shape: Shape, dtype: str) -> Case:
@@ -63,6 +63,7 @@ def cases() -> Iterator[Case]:
         yield correlation_case(sides, depth)
     for sides, depth, radius in (((13, 18), 144, 2), ((41, 139), 48, 9.5), ((30, 70), 48, 66), ((29, 12), 176, 5)):
         yield correlation_case(sides, depth, radius)
+    yield correlation_case((25, 67), 144, small=True)
     yield _still_case((15, 19), (62, 77))
     yield _still_case((5, 7), (10, 15))
 
