@@ -76,17 +76,23 @@ struct Taps {
     }
 };
 
+__device__ __forceinline__ Taps taps_of(const Images& images, const Place& at, const float* flow, Offset pixel) {
+    return {images, Step(at.y, flow[at.flow(images, pixel, 1)], images.rows),
+            Step(at.x, flow[at.flow(images, pixel, 0)], images.columns)};
+}
+
 #if !BACKWARD
 // A thread owns its share of one pixel's channels, in vectors of WIDTH. It loads kBatch of those before it uses any, so
 // that enough loads are in flight.
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(256, BLOCKS)
 warp_forward(const T* __restrict__ x, const float* __restrict__ flow, T* __restrict__ y, Blend<T> blend,
              const __grid_constant__ Images images) {
     const Place at(images);
-    if (at.x >= images.columns || at.y >= images.rows) return;
-    const Offset pixel = Offset(at.y) * images.columns + at.x;
-    const Taps taps{images, Step(at.y, flow[at.flow(images, pixel, 1)], images.rows),
-                    Step(at.x, flow[at.flow(images, pixel, 0)], images.columns)};
+    const bool live = at.y < images.rows && at.x < images.columns;
+    const Offset pixel = live ? Offset(at.y) * images.columns + at.x : 0;
+    const Taps taps = taps_of(images, at, flow, pixel);
+    const bool is_interior = __all_sync(~0u, !live || (taps.inside(0) && taps.inside(3)));
+    if (!live) return;
     const int stride = images.sharers() * WIDTH;
     const int end = FEW_CHANNELS ? FEW_CHANNELS : min(at.first_channel + images.channels_each, images.channels);
     int channel = at.first_channel + at.lane * WIDTH;
@@ -105,8 +111,8 @@ warp_forward(const T* __restrict__ x, const float* __restrict__ flow, T* __restr
         y += step;
     };
 
-    // Away from the edges no load needs a test, and two pointers reach all four taps.
-    if (taps.inside(0) && taps.inside(3)) {
+    // Away from the edges no load needs a test, so the loop over whole batches is compiled twice.
+    const auto in_batches = [&](auto is_wanted) {
         const T *above = x + taps.offset(0), *below = x + taps.offset(2);
 #pragma unroll 1
         for (; channel + (kBatch - 1) * stride < end; channel += kBatch * stride, x += kBatch * step) {
@@ -114,13 +120,16 @@ warp_forward(const T* __restrict__ x, const float* __restrict__ flow, T* __restr
 #pragma unroll
             for (int b = 0; b < kBatch; b++, above += step, below += step)
 #pragma unroll
-                for (int n = 0; n < 4; n++) loaded[b][n] = load_input<WIDTH>((n / 2 ? below : above) + n % 2 * images.pixel_stride());
+                for (int n = 0; n < 4; n++)
+                    loaded[b][n] = load_input<WIDTH>((n / 2 ? below : above) + n % 2 * images.pixel_stride(), is_wanted(n));
 #pragma unroll
             for (int b = 0; b < kBatch; b++) write(loaded[b]);
         }
-    }
+    };
+    if (is_interior) in_batches([](int) { return true; });
+    else in_batches([&](int n) { return taps.inside(n); });
 #pragma unroll 1
-    for (; channel < end; channel += stride, x += step) {
+    for (; kBatch > 1 && channel < end; channel += stride, x += step) {
         Bits<T, WIDTH> loaded[4];
 #pragma unroll
         for (int n = 0; n < 4; n++) loaded[n] = load_input<WIDTH>(x + taps.offset(n), taps.inside(n));
@@ -131,20 +140,24 @@ warp_forward(const T* __restrict__ x, const float* __restrict__ flow, T* __restr
 // A thread owns its share of one pixel's channels. `lanes` is a power of two up to 32. `sums` is dx, which starts at 0.
 //
 // Atomics are what takes the time. In smooth flow a pixel's right taps are the next pixel's left ones, so those are
-// added up first.
-extern "C" __global__ void __launch_bounds__(256)
+// added up first. With FEW_CHANNELS, the left taps then pass through shared memory, so that adjacent threads add to
+// adjacent elements.
+extern "C" __global__ void __launch_bounds__(256, BLOCKS)
 warp_backward(const T* __restrict__ dy, const T* __restrict__ x, const float* __restrict__ flow,
               Accumulator* __restrict__ sums, float* __restrict__ dflow, const __grid_constant__ Images images) {
     const Place at(images);
     const int lanes = images.sharers(), lane = threadIdx.x % 32;
     const bool live = at.y < images.rows && at.x < images.columns;
     const Offset pixel = live ? Offset(at.y) * images.columns + at.x : 0;
-    const Taps taps{images, Step(at.y, flow[at.flow(images, pixel, 1)], images.rows),
-                    Step(at.x, flow[at.flow(images, pixel, 0)], images.columns)};
+    const Taps taps = taps_of(images, at, flow, pixel);
     const auto from_left = [&](auto value) { return __shfl_up_sync(~0u, value, lanes % 32); };
     const int row_before = from_left(taps.down.first), column_before = from_left(taps.across.first);
     const bool takes = live && lane >= lanes && row_before == taps.down.first && column_before + 1 == taps.across.first;
     const bool gives = __shfl_down_sync(~0u, int(takes), lanes % 32) && lane + lanes < 32;
+
+    constexpr int kStaged = FEW_CHANNELS > 1 ? FEW_CHANNELS : 1;
+    __shared__ Accumulator staged[2][256 * kStaged];
+    const int thread = threadIdx.y * blockDim.x + threadIdx.x;
 
     Accumulator du = 0, dv = 0;
     long long channel = at.start(images) + at.lane * images.channel_stride();
@@ -164,8 +177,20 @@ warp_backward(const T* __restrict__ dy, const T* __restrict__ x, const float* __
         for (int n = 0; n < 4; n += 2)
             if (const Accumulator given = from_left(parts[n + 1]); takes) parts[n] += given;
 #pragma unroll
-        for (int n = 0; n < 4; n++)
-            if (wanted && taps.inside(n) && !(n % 2 && gives)) atomicAdd(sums + channel + taps.offset(n), parts[n]);
+        for (int n = 0; n < 4; n++) {
+            if (kStaged > 1 && n % 2 == 0) staged[n / 2][thread * kStaged + first] = parts[n];
+            else if (wanted && taps.inside(n) && !(n % 2 && gives)) atomicAdd(sums + channel + taps.offset(n), parts[n]);
+        }
+    }
+    if (kStaged > 1) {
+        __syncwarp();
+#pragma unroll
+        for (int n = 0; n < 2 * kStaged; n++) {
+            const int row = n / kStaged, element = n % kStaged * 32 + lane;
+            const Offset own = live && taps.inside(2 * row) ? taps.offset(2 * row) : -1;
+            if (const Offset offset = __shfl_sync(~0u, own, element / kStaged); offset >= 0)
+                atomicAdd(sums + at.start(images) + offset + element % kStaged, staged[row][(thread - lane) * kStaged + element]);
+        }
     }
 
     for (int flip = lanes / 2; flip; flip /= 2) du += from_lane(du, flip), dv += from_lane(dv, flip);

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, product
 from typing import Any, NamedTuple
 
-from pycudaops.extend import Op
+from pycudaops.extend import Op, ceil_div
 from pycudaops.flow import fit, hints, refine, search, seeds
 from pycudaops.flow.describe import DescribeForSearch, Filter
 from pycudaops.flow.levels import MeasureBrightness, ToLevels
@@ -18,19 +18,19 @@ from pycudaops.matching.search import MIN_SIDE
 class Effort(NamedTuple):
     hint_positions: int  # the most that the matcher gets, whose time grows with their square
     finest_search: int  # the level
-    passes: int  # of the moments, along columns and rows
+    fits: int
     warps: int
     sweeps: int
 
 
 QUALITIES = {
-    "best": Effort(hint_positions=33_000, finest_search=0, passes=2, warps=3, sweeps=10),
-    "fast": Effort(hint_positions=8_250, finest_search=1, passes=2, warps=1, sweeps=10),
+    "best": Effort(hint_positions=33_000, finest_search=0, fits=3, warps=3, sweeps=10),
+    "fast": Effort(hint_positions=8_250, finest_search=1, fits=2, warps=1, sweeps=10),
 }
 
 _TOP_SIDE = 96  # Frames are halved until a side is shorter.
 _JUMPS = (4, 2, 1)
-_FITS = 2
+_PASSES = 2  # of the moments, along columns and rows
 
 _SMOOTH, _HALVE, _AT_SEEDS = (
     Filter((1, 6, 1), stride=1),
@@ -59,15 +59,12 @@ class Method:
     @property
     def _hint_scale(self) -> tuple[int, int] | None:
         """Return the level that the matcher gets, and its downscale. Frames that are too long and thin get no hints."""
-        scales = [(level, downscale) for level in range(1, 12) for downscale in (2, 3)]
-        scales = [(1, 1), *scales]
-        shapes = {scale: [-(-side >> scale[0]) // scale[1] for side in (self.rows, self.columns)] for scale in scales}
-        fitting = [
-            scale
-            for scale, (down, across) in shapes.items()
-            if min(down, across) >= MIN_SIDE and down * across <= self.effort.hint_positions
-        ]
-        return next((scale for scale in fitting if scale != (1, 1)), fitting[0] if fitting else None)
+        # A downscale of 1 is for small frames only.
+        for level, downscale in (*product(range(1, 12), (2, 3)), (1, 1)):
+            down, across = (ceil_div(side, 2**level) // downscale for side in (self.rows, self.columns))
+            if min(down, across) >= MIN_SIDE and down * across <= self.effort.hint_positions:
+                return level, downscale
+        return None
 
     def describe(self, run: Run, images: Any, planar: bool) -> Frame:
         pixels = run(_SMOOTH, run(ToLevels(planar), images, run(MeasureBrightness(planar), images)))
@@ -118,9 +115,9 @@ class Method:
 
     def _fit(self, run: Run, matches: Any, priors: Any, guides: tuple[Any, Any]) -> Any:
         fits = None
-        for _ in range(_FITS):
+        for _ in range(self.effort.fits):
             moments, down, across, weights = run(fit.StartMoments(), matches, priors, *guides, fits)
-            for decays in (down, across) * self.effort.passes:
+            for decays in (down, across) * _PASSES:
                 moments = run(fit.SpreadMoments(), moments, decays)
             fits = run(fit.SolveFits(), moments, priors, weights)
         return fits

@@ -25,6 +25,7 @@ from pycudaops.extend import (
 
 _MAX_SIDE = 2**29  # so that a pixel plus the largest flow that is followed fits in 32 bits
 _LARGEST_FLOW = 2.0**30
+_FEW_CHANNELS = 8  # Every thread works out its taps, so fewer than this are not worth sharing out.
 
 
 class Tuning(NamedTuple):
@@ -32,22 +33,23 @@ class Tuning(NamedTuple):
     width: int  # elements in one access
     batch: int  # accesses to each tap that are in flight at once
     channels_each: int  # for a block
-    block: tuple[int, int] = (64, 4)
+    block: tuple[int, int] = (32, 8)
+    blocks: int = 4  # for each multiprocessor, which sets how many registers the compiler takes
 
 
 def forward_tuning(channels: int, planar: bool, widest: int) -> Tuning:
     """`widest` is the most channels that one access can move in NHWC."""
     if planar:
         return Tuning(1, 1, batch=channels if channels <= 4 else 4, channels_each=min(channels, 32))
-    if channels < 8:  # Every thread works out the taps, so a few are not worth sharing.
+    if channels < _FEW_CHANNELS:
         return Tuning(1, widest, batch=channels // widest, channels_each=channels)
     return Tuning(channels // widest, widest, batch=1, channels_each=channels)
 
 
 def backward_tuning(channels: int, planar: bool, widest: int) -> Tuning:
     """`widest` is for the kernels that clear and round the sums."""
-    lanes = 1 if planar or channels < 2 else min(1 << (channels - 1).bit_length(), 32)
-    return Tuning(lanes, widest, batch=2, channels_each=max(channels, 1))
+    lanes = 1 if planar or channels < _FEW_CHANNELS else min(1 << (channels - 1).bit_length(), 32)
+    return Tuning(lanes, widest, batch=1 if lanes > 1 else 3, channels_each=max(channels, 1))
 
 
 class _Step(NamedTuple):
@@ -117,10 +119,11 @@ class _Warping(Op):
             BACKWARD=backward,
             REPLICATE=self.padding_mode == "replicate",
             PLANAR=self.layout == "NCHW",
-            FEW_CHANNELS=channels if self.layout == "NHWC" and tuning.lanes == 1 and channels < 8 else 0,
+            FEW_CHANNELS=channels if self.layout == "NHWC" and tuning.lanes == 1 and channels < _FEW_CHANNELS else 0,
             LARGEST_FLOW=_LARGEST_FLOW,
             WIDTH=tuning.width,
             BATCH=tuning.batch,
+            BLOCKS=tuning.blocks,
             BLEND=p.blends,
             WIDE_INDEX=needs_wide_index(2 * x.size, 2 * flow.size),
         )
