@@ -1,4 +1,5 @@
-"""Takes crops of scikit-image's photographs through two layers and back, matches its stereo pair, and saves pictures.
+"""Takes crops of scikit-image's photographs through two layers and back, matches its stereo pair, and
+finds that pair's flow. It saves pictures, of which the flow's goes beside PICTURE, as flow.png.
 
 usage: demo.py [PICTURE [MATCHES_PICTURE [DOWNSCALE]]]
 """
@@ -19,6 +20,8 @@ from pycudaops import Error, GaussianPool, KernelRegistry, NearestUpsample
 from pycudaops.core.elements import Array
 from pycudaops.extend import Stopwatch
 from pycudaops.files.matches import Matched, Output, save
+from pycudaops.files.picture import shade
+from pycudaops.flow import Flow
 from pycudaops.matching import Matcher, densify
 from pycudaops.testing import accuracy, chart
 from pycudaops.testing.compare import compare
@@ -101,6 +104,25 @@ def match_motorcycle(device: str, downscale: int, path: Path) -> None:
     save([Output.by_suffix(path)], Matched(a, b, matches, downscale))
 
 
+def flow_of_motorcycle(device: str, path: Path) -> None:
+    (a, b, truth), flow = accuracy.motorcycle(), Flow(device=device)
+    if device == "gpu":
+        flow.estimate(a, b)  # The first call compiles.
+    start = time.perf_counter()
+    motion = flow.estimate(a, b)
+    ms, errors = 1000 * (time.perf_counter() - start), accuracy.endpoint_errors(motion.forward, truth)
+    result = f"a mean error of {errors.mean():.2f} px, and {np.mean(errors < 1):.1%} within 1 px"
+    print(f"Found its flow both ways in {ms:,.1f} ms, from and to host arrays: {result}.")
+
+    figure, (shaded, fastest) = Figure(figsize=(13, 3.3), layout="constrained"), shade(motion.forward)
+    panels = {"a": a, f"flow: full colour is {fastest:.0f} px": shaded, "valid": motion.forward_valid}
+    for panel, (title, image) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
+        panel.imshow(image, cmap="gray")
+        panel.set_title(title)
+        panel.set_axis_off()
+    chart.save(figure, path)
+
+
 def main(picture: str = "demo.png", matches_picture: str = "matches.png", downscale: str = "2") -> None:
     try:
         print(f"Running on {locate(emulate=False)}.")
@@ -110,7 +132,8 @@ def main(picture: str = "demo.png", matches_picture: str = "matches.png", downsc
         run, count, device = run_on_numpy, 16, "cpu"
     chart.save(draw(run(load_batch(count))), Path(picture))
     match_motorcycle(device, int(downscale), Path(matches_picture))
-    print(f"Saved {picture} and {matches_picture}.")
+    flow_of_motorcycle(device, flow_picture := Path(picture).with_name("flow.png"))
+    print(f"Saved {picture}, {matches_picture} and {flow_picture}.")
 
 
 if __name__ == "__main__":

@@ -105,4 +105,7 @@ def test_demo(python, gpu_name, tmp_path):
     assert process.stdout.count("matches NumPy" if gpu_name else " ms\n") == 4
     assert (gpu_name or "Running on NumPy instead") in process.stdout
     assert float(re.search(r"matches, ([\d.]+)% within 10 px", process.stdout)[1]) > 90
-    assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in ("demo.png", "matches.png"))
+    assert all(
+        (tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in ("demo.png", "matches.png", "flow.png")
+    )
+    assert float(re.search(r"ms, from and to host arrays: a mean error of ([\d.]+)", process.stdout)[1]) < 2

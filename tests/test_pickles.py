@@ -14,13 +14,17 @@ from pycudaops import (
     MergeMatches,
     NearestUpsample,
     RadialMask,
+    Warp,
 )
+from pycudaops.flow import Flow
 from pycudaops.legacy import GaussianPoolCPU, GaussianPoolGPU
 from pycudaops.matching import Matcher
 
 STORED = {
     "Matcher-0.1.0": Matcher(downscale=3, max_scale=2, max_rotation=45, device="cpu"),
     "Matcher-0.1.0-limited": Matcher(downscale="auto", max_motion=40.5),
+    "Flow-0.1.0": Flow(quality="fast", layout="CHW", detect_cuts=False, device="cpu"),
+    "Warp-0.1.0": Warp(padding_mode="replicate", layout="NHWC"),
     "Aggregate-0.1.0": Aggregate(3, norm=0.5, pool=False),
     "Backtrack-0.1.0": Backtrack(2, exclude_borders=False),
     "ChannelMaxPool-0.1.0": ChannelMaxPool(3, 2),

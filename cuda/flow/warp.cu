@@ -1,7 +1,7 @@
 // Samples images bilinearly at each pixel plus its flow, and the gradients of that.
 //
-// A pixel's channels are shared out among `lanes` adjacent threads. In NCHW that is one thread, and the warp runs along
-// a row. In NHWC it is as many as keep the warp's accesses adjacent.
+// A pixel's channels are shared out among `lanes` adjacent threads. In NCHW, and for a few channels, that is one thread,
+// and the warp runs along a row. Otherwise it is as many as keep the warp's accesses adjacent.
 #include <math.h>
 
 #include "blend.cuh"
@@ -10,6 +10,13 @@
 using T = ELEMENT;
 using Accumulator = AccumulatorOf<T>;
 constexpr int kBatch = BATCH;
+
+// Asking for more blocks than a multiprocessor holds is a warning.
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+constexpr int kBlocks = BLOCKS;
+#else
+constexpr int kBlocks = BLOCKS < 4 ? BLOCKS : 4;
+#endif
 
 struct Images {
     int rows, columns, channels;
@@ -84,7 +91,7 @@ __device__ __forceinline__ Taps taps_of(const Images& images, const Place& at, c
 #if !BACKWARD
 // A thread owns its share of one pixel's channels, in vectors of WIDTH. It loads kBatch of those before it uses any, so
 // that enough loads are in flight.
-extern "C" __global__ void __launch_bounds__(256, BLOCKS)
+extern "C" __global__ void __launch_bounds__(256, kBlocks)
 warp_forward(const T* __restrict__ x, const float* __restrict__ flow, T* __restrict__ y, Blend<T> blend,
              const __grid_constant__ Images images) {
     const Place at(images);
@@ -142,7 +149,7 @@ warp_forward(const T* __restrict__ x, const float* __restrict__ flow, T* __restr
 // Atomics are what takes the time. In smooth flow a pixel's right taps are the next pixel's left ones, so those are
 // added up first. With FEW_CHANNELS, the left taps then pass through shared memory, so that adjacent threads add to
 // adjacent elements.
-extern "C" __global__ void __launch_bounds__(256, BLOCKS)
+extern "C" __global__ void __launch_bounds__(256, kBlocks)
 warp_backward(const T* __restrict__ dy, const T* __restrict__ x, const float* __restrict__ flow,
               Accumulator* __restrict__ sums, float* __restrict__ dflow, const __grid_constant__ Images images) {
     const Place at(images);
@@ -161,7 +168,7 @@ warp_backward(const T* __restrict__ dy, const T* __restrict__ x, const float* __
 
     Accumulator du = 0, dv = 0;
     long long channel = at.start(images) + at.lane * images.channel_stride();
-#pragma unroll kBatch
+#pragma unroll 1
     for (int first = 0; first < images.channels; first += lanes, channel += lanes * images.channel_stride()) {
         const bool wanted = live && first + at.lane < images.channels;
         Accumulator gradient, values[4], parts[4];

@@ -51,11 +51,16 @@ def _warp(b: Image.Image, flow: Array) -> Image.Image:
     return Image.fromarray(np.stack(bands, axis=2))
 
 
-def draw(a: Array, b: Array, matches: Array, flow: Array, downscale: int) -> Image.Image:
-    first, second, speed = _rgb(a), _rgb(b), np.linalg.norm(flow, axis=2)
+def shade(flow: Array) -> tuple[Image.Image, float]:
+    """Return a picture of the flow, and the pixels of motion that get full colour."""
+    speed = np.linalg.norm(flow, axis=2)
     fastest = max(float(np.percentile(speed, 99)), 1)
     strength = (speed / fastest).clip(0, 1)
-    shaded = _wheel(flow, strength, brightness=1 - 0.45 * strength)
+    return _wheel(flow, strength, brightness=1 - 0.45 * strength), fastest
+
+
+def draw(a: Array, b: Array, matches: Array, flow: Array, downscale: int) -> Image.Image:
+    first, second, (shaded, fastest) = _rgb(a), _rgb(b), shade(flow)
     panels = [*_with_dots(first, second, matches, 4 * downscale), shaded, _warp(second, flow)]
     captions = [
         f"a, with some of {len(matches)} matches",

@@ -20,7 +20,7 @@ _TOLERANCE, _CARRY_TOLERANCE = 1.1, 1.5  # the pixels from the first fit that ha
 _FLOOR = 1e-7  # so that every seed has its prior at least
 
 # The length of a step between seeds, over which weights fall by e.
-_REACH = 11  # steps on flat ground
+_REACH = 16  # steps on flat ground
 _EDGE, _EDGE_POWER = 7, 1.9  # levels of colour
 _JUMP_FREE, _JUMP = 4.4, 2.4  # pixels between their matches that cost nothing, and those that cost 1
 _FIT_JUMP = 2  # pixels between their first fits

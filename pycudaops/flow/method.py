@@ -17,6 +17,7 @@ from pycudaops.matching.search import MIN_SIDE
 
 class Effort(NamedTuple):
     hint_positions: int  # the most that the matcher gets, whose time grows with their square
+    top_side: int  # Frames are halved until a side is shorter.
     finest_search: int  # the level
     fits: int
     warps: int
@@ -24,11 +25,10 @@ class Effort(NamedTuple):
 
 
 QUALITIES = {
-    "best": Effort(hint_positions=33_000, finest_search=0, fits=3, warps=3, sweeps=10),
-    "fast": Effort(hint_positions=8_250, finest_search=1, fits=2, warps=1, sweeps=10),
+    "best": Effort(hint_positions=33_000, top_side=192, finest_search=0, fits=3, warps=3, sweeps=10),
+    "fast": Effort(hint_positions=8_250, top_side=96, finest_search=1, fits=2, warps=1, sweeps=10),
 }
 
-_TOP_SIDE = 96  # Frames are halved until a side is shorter.
 _JUMPS = (4, 2, 1)
 _PASSES = 2  # of the moments, along columns and rows
 
@@ -51,7 +51,9 @@ class Method:
     @property
     def _levels(self) -> range:
         """From the top down."""
-        return range(next(n for n in count() if min(self.rows, self.columns) <= (_TOP_SIDE - 1) << n), -1, -1)
+        return range(
+            next(n for n in count() if min(self.rows, self.columns) <= (self.effort.top_side - 1) << n), -1, -1
+        )
 
     def _is_searched(self, level: int) -> bool:
         return level >= self.effort.finest_search or level == self._levels[0]

@@ -24,7 +24,7 @@ _LIKENESS = 216  # the sum of differences in colour from a patch's centre at whi
 _SHEAR = BORDER - 4  # the most pixels by which a sample moves
 
 _RADIUS = 7  # of the longer random step
-_PRIOR_PULL, _PRIOR_REACH = 36, 56  # the most that leaving the prior costs, and at how many sixteenths of a pixel
+_PRIOR_PULL, _PRIOR_REACH = 400, 400  # the most that leaving the prior costs, and at how many sixteenths of a pixel
 _HINT_PULL, _HINT_REACH = 153, 224
 _VET, _VET_FLOOR = 74, 180  # A hint has half its trust where standing still costs _VET / 256 as much, plus the floor.
 _SHARP = 1472  # the curvature of the cost that gives half the confidence

@@ -24,6 +24,7 @@ from pycudaops.extend import (
 )
 
 _MAX_SIDE = 2**29  # so that a pixel plus the largest flow that is followed fits in 32 bits
+_BLOCK = 32, 8
 _LARGEST_FLOW = 2.0**30
 _FEW_CHANNELS = 8  # Every thread works out its taps, so fewer than this are not worth sharing out.
 
@@ -33,23 +34,22 @@ class Tuning(NamedTuple):
     width: int  # elements in one access
     batch: int  # accesses to each tap that are in flight at once
     channels_each: int  # for a block
-    block: tuple[int, int] = (32, 8)
-    blocks: int = 4  # for each multiprocessor, which sets how many registers the compiler takes
+    blocks: int  # for each multiprocessor, which sets how many registers the compiler takes
 
 
-def forward_tuning(channels: int, planar: bool, widest: int) -> Tuning:
+def forward_tuning(channels: int, planar: bool, widest: int, itemsize: int) -> Tuning:
     """`widest` is the most channels that one access can move in NHWC."""
-    if planar:
-        return Tuning(1, 1, batch=channels if channels <= 4 else 4, channels_each=min(channels, 32))
-    if channels < _FEW_CHANNELS:
-        return Tuning(1, widest, batch=channels // widest, channels_each=channels)
-    return Tuning(channels // widest, widest, batch=1, channels_each=channels)
+    width = 1 if planar else widest
+    lanes = 1 if planar or channels < _FEW_CHANNELS else channels // width
+    batch = 1 if lanes > 1 else min(channels // width, 8)
+    blocks = 8 if batch * max(width * itemsize, 4) <= 16 else 4
+    return Tuning(lanes, width, batch, channels_each=min(channels, 16) if planar else channels, blocks=blocks)
 
 
-def backward_tuning(channels: int, planar: bool, widest: int) -> Tuning:
+def backward_tuning(channels: int, planar: bool, widest: int, itemsize: int) -> Tuning:
     """`widest` is for the kernels that clear and round the sums."""
     lanes = 1 if planar or channels < _FEW_CHANNELS else min(1 << (channels - 1).bit_length(), 32)
-    return Tuning(lanes, widest, batch=1 if lanes > 1 else 3, channels_each=max(channels, 1))
+    return Tuning(lanes, widest, batch=1, channels_each=max(channels, 1), blocks=5 if itemsize <= 4 else 3)
 
 
 class _Step(NamedTuple):
@@ -130,7 +130,7 @@ class _Warping(Op):
 
     def _geometry(self, x: Buffer, tuning: Tuning) -> dict[str, Any]:
         count, channels, rows, columns = self._sizes(x)
-        across, down = ceil_div(columns * tuning.lanes, tuning.block[0]), ceil_div(rows, tuning.block[1])
+        across, down = ceil_div(columns * tuning.lanes, _BLOCK[0]), ceil_div(rows, _BLOCK[1])
         parts = max(ceil_div(channels, tuning.channels_each), 1)
         images = {
             "rows": rows,
@@ -142,7 +142,7 @@ class _Warping(Op):
             "tiles_down": divisor(down),
             "channel_parts": divisor(parts),
         }
-        return {"grid": across * down * parts * count, "block": tuning.block, "images": images}
+        return {"grid": across * down * parts * count, "block": _BLOCK, "images": images}
 
 
 @dataclass(frozen=True)
@@ -158,13 +158,13 @@ class SampleGradient(_Warping):
     def reference(self, dy: Array, x: Array, flow: Array) -> tuple[Array, Array]:
         gradients, images, motion = (self._as_nhwc(array, accumulator_type(x.dtype)) for array in (dy, x, flow))
         (down, across), flat = self._steps(motion), (motion.size // 2, images.shape[3])
-        dx, dots = np.zeros_like(images), []
+        dx, values = np.zeros_like(images), []
         for pixels, inside, weight in self._taps(down, across):
             np.add.at(dx.reshape(flat), pixels, np.where(inside, weight * gradients, 0))
-            dots.append(np.where(inside, images.reshape(flat)[pixels], 0))
+            values.append(np.where(inside, images.reshape(flat)[pixels], 0))
         r, s = down.share[..., None], across.share[..., None]
-        du = (gradients * ((1 - r) * (dots[1] - dots[0]) + r * (dots[3] - dots[2]))).sum(axis=-1)
-        dv = (gradients * ((1 - s) * (dots[2] - dots[0]) + s * (dots[3] - dots[1]))).sum(axis=-1)
+        du = (gradients * ((1 - r) * (values[1] - values[0]) + r * (values[3] - values[2]))).sum(axis=-1)
+        dv = (gradients * ((1 - s) * (values[2] - values[0]) + s * (values[3] - values[1]))).sum(axis=-1)
         dflow = np.stack([np.where(across.moves, du, 0), np.where(down.moves, dv, 0)], axis=-1)
         return self._from_nhwc(dx), self._from_nhwc(dflow)
 
@@ -172,7 +172,7 @@ class SampleGradient(_Warping):
         wide = accumulator_type(x.dtype)
         sums = dx if wide == x.dtype else p.scratch(x.shape, wide)
         width = vector_width(wide.itemsize, dx.alignment * wide.itemsize // x.itemsize, x.size)
-        tuning = backward_tuning(self._sizes(x)[1], self.layout == "NCHW", width)
+        tuning = backward_tuning(self._sizes(x)[1], self.layout == "NCHW", width, x.itemsize)
         code = self._source(p, x, flow, tuning, backward=True)
         flat: dict[str, Any] = {
             "grid": max(ceil_div(x.size, 256 * width), 1),
@@ -204,7 +204,7 @@ class Sample(_Warping):
     def plan(self, p: Planner, x: Buffer, flow: Buffer, y: Buffer) -> None:
         channels = self._sizes(x)[1]
         widest = vector_width(x.itemsize, min(x.alignment, y.alignment), channels)
-        tuning = forward_tuning(channels, self.layout == "NCHW", widest)
+        tuning = forward_tuning(channels, self.layout == "NCHW", widest, x.itemsize)
         code = self._source(p, x, flow, tuning, backward=False)
         p.launch(code, "warp_forward", x=x, flow=flow, y=y, blend=p.blend, **self._geometry(x, tuning))
 
@@ -224,7 +224,7 @@ class Warp(Layer[Sample]):
     def fprop(
         self, x: Any, flow: Any, *, out: Any = None, alpha: float = 1.0, beta: float = 0.0, inference: bool = False
     ) -> Any:
-        """Return `out = alpha * warped + beta * out`. `flow` is float32, with the channels u and v, in the same layout."""
+        """Return `out = alpha * warped + beta * out`. `flow` is float32 u and v, in the same layout."""
         return self._fprop((x, flow), out, alpha, beta, inference)
 
     def bprop(self, dy: Any, *, x: Any = None, flow: Any = None, out: Any = None) -> Any:
