@@ -37,7 +37,9 @@ struct Moments {
 };
 
 template <class Element>
-__device__ __forceinline__ Element* own_moments(Element* batch, Size size) { return size.plane(batch, 3 * blockIdx.y).data; }
+__device__ __forceinline__ Element* own_moments(Element* batch, Size size) {
+    return size.plane(batch, 3 * blockIdx.y).data;
+}
 
 // A thread owns one seed. It gives the seed's own moments, and the decays from the seeds above it and to its left. The
 // latter are transposed. With `fits`, from a first fit, matches that are far from those count for less.
@@ -52,7 +54,9 @@ extern "C" __global__ void start_moments(const float4* __restrict__ seeds, const
     if (!size.has(y, x)) return;
     const float4 seed = size.own(seeds)(y, x);
     const Model prior = size.own(priors)(y, x);
-    const auto fit_at = [&](int row, int column) { return float2{size.own(fits)(row, column).u, size.own(fits)(row, column).v}; };
+    const auto fit_at = [&](int row, int column) {
+        return float2{size.own(fits)(row, column).u, size.own(fits)(row, column).v};
+    };
 
     float own = seed.z / (1 + float(SURPRISE) * prior.weight * squared_length(seed.x - prior.u, seed.y - prior.v));
     float carried = float(CARRY) * prior.weight;
@@ -70,10 +74,13 @@ extern "C" __global__ void start_moments(const float4* __restrict__ seeds, const
     const auto decay_from = [&](int row, int column) {
         const auto guide = size.source(a, b);
         const float4 other = size.own(seeds)(row, column);
-        float distance = float(1.0 / REACH) + __powf(colour_distance(guide(y, x), guide(row, column)) * float(1.0 / EDGE), EDGE_POWER);
+        float distance = float(1.0 / REACH) +
+                         __powf(colour_distance(guide(y, x), guide(row, column)) * float(1.0 / EDGE), EDGE_POWER);
         if (seed.z > 0 && other.z > 0)
             distance += fmaxf(length(seed.x - other.x, seed.y - other.y) - float(JUMP_FREE), 0) * float(1.0 / JUMP);
-        if (fits) distance += length(fit_at(y, x).x - fit_at(row, column).x, fit_at(y, x).y - fit_at(row, column).y) * float(1.0 / FIT_JUMP);
+        if (fits)
+            distance += length(fit_at(y, x).x - fit_at(row, column).x, fit_at(y, x).y - fit_at(row, column).y) *
+                        float(1.0 / FIT_JUMP);
         return __expf(-fminf(distance, LONGEST_STEP));
     };
     size.own(decays_down)(y, x) = decay_from(max(y - 1, 0), x);
@@ -126,7 +133,9 @@ spread_moments(const float4* __restrict__ in, const float* __restrict__ decays, 
 #pragma unroll 4
     for (int y = end - 1; y >= first; y--) {
         up.times_plus(1, Moments::read(from_above + y * size.columns, plane)).transposed().write(out + y, plane);
-        up = up.times_plus(1, Moments::read(in + y * size.columns, plane)).moved(-1).times_plus(decays[y * size.columns], {});
+        up = up.times_plus(1, Moments::read(in + y * size.columns, plane))
+                 .moved(-1)
+                 .times_plus(decays[y * size.columns], {});
     }
 }
 
@@ -146,7 +155,8 @@ extern "C" __global__ void solve_fits(const float4* __restrict__ moments, const 
     // Returns the motion, and its slopes with x and y.
     const auto solve = [&](float mean, float with_x, float with_y, float held_x, float held_y) {
         const float bx = with_x - mean * m.c + kHold * held_x, by = with_y - mean * m.a + kHold * held_y;
-        const float gx = clamp((yy * bx - xy * by) * inverse, -2.0f, 2.0f), gy = clamp((xx * by - xy * bx) * inverse, -2.0f, 2.0f);
+        const float gx = clamp((yy * bx - xy * by) * inverse, -2.0f, 2.0f),
+                    gy = clamp((xx * by - xy * bx) * inverse, -2.0f, 2.0f);
         return float3{clamp(mean - gx * m.c - gy * m.a, -float(FASTEST), float(FASTEST)), gx / 2, gy / 2};
     };
     const float3 u = solve(m.u, m.uc, m.ua, prior.u_x, prior.u_y), v = solve(m.v, m.vc, m.va, prior.v_x, prior.v_y);
@@ -164,12 +174,14 @@ extern "C" __global__ void blend_fits(const Model* __restrict__ fits, const Pixe
     float sum_u = 0, sum_v = 0, total = 0;
 #pragma unroll
     for (int n = 0; n < 9; n++) {
-        const int row = clamp(y / 2 + n / 3 - 1, 0, seeds.rows - 1), column = clamp(x / 2 + n % 3 - 1, 0, seeds.columns - 1);
+        const int row = clamp(y / 2 + n / 3 - 1, 0, seeds.rows - 1),
+                  column = clamp(x / 2 + n % 3 - 1, 0, seeds.columns - 1);
         const Model fit = seeds.own(fits)(row, column);
         const float dx = x - 2 * column, dy = y - 2 * row;
         const float u = fit.u + fit.u_x * dx + fit.u_y * dy, v = fit.v + fit.v_x * dx + fit.v_y * dy;
         const float unlike = colour_distance(own, source(2 * row, 2 * column)) * float(1.0 / LIKE);
-        const float unexplained = colour_distance(own, target.clamped(y + nearest(v), x + nearest(u))) * float(1.0 / EXPLAINS);
+        const float unexplained =
+            colour_distance(own, target.clamped(y + nearest(v), x + nearest(u))) * float(1.0 / EXPLAINS);
         const float weight = __expf(-fminf(unlike + unexplained + (dx * dx + dy * dy) / 8, 60));
         sum_u += weight * u, sum_v += weight * v, total += weight;
     }

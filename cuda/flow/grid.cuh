@@ -13,7 +13,9 @@ __device__ __forceinline__ float clamp(float x, float least, float most) { retur
 __device__ __forceinline__ int nearest(float x) { return __float2int_rn(x); }
 
 // Each step is rounded as NumPy rounds it, so that a comparison with it comes out the same.
-__device__ __forceinline__ float squared_length(float u, float v) { return __fadd_rn(__fmul_rn(u, u), __fmul_rn(v, v)); }
+__device__ __forceinline__ float squared_length(float u, float v) {
+    return __fadd_rn(__fmul_rn(u, u), __fmul_rn(v, v));
+}
 __device__ __forceinline__ float length(float u, float v) { return __fsqrt_rn(squared_length(u, v)); }
 
 template <class Element>

@@ -15,7 +15,8 @@ extern "C" __global__ void keep_consistent(const long long* __restrict__ pairs, 
     if (!grid.size.has(i, j)) return;
     const auto motion_of = [&](int row, int column) {
         const int patch = row * grid.size.columns + column;
-        const int place = pairs[(long long)blockIdx.y * stride + patch] - (long long)patch * positions.rows * positions.columns;
+        const int place =
+            pairs[(long long)blockIdx.y * stride + patch] - (long long)patch * positions.rows * positions.columns;
         return int2{place % positions.columns - (4 * column + 2), place / positions.columns - (4 * row + 2)};
     };
     const int2 own = motion_of(i, j);
@@ -28,7 +29,8 @@ extern "C" __global__ void keep_consistent(const long long* __restrict__ pairs, 
             }
     const bool kept = grid.size.own(mutual)(i, j) && alike >= FEWEST && 3 * alike >= around;
     grid.size.own(ends)(i, j) = kept ? int2{4 * j + 2, 4 * i + 2} : int2{NOWHERE, 0};
-    grid.size.plane(ends, gridDim.y + blockIdx.y)(i, j) = kept ? int2{4 * j + 2 + own.x, 4 * i + 2 + own.y} : int2{NOWHERE, 0};
+    grid.size.plane(ends, gridDim.y + blockIdx.y)(i, j) =
+        kept ? int2{4 * j + 2 + own.x, 4 * i + 2 + own.y} : int2{NOWHERE, 0};
 }
 
 // SHARERS adjacent threads share a cell of 2 x 2 positions, so `grid` has that many columns for each. They give the

@@ -15,7 +15,8 @@ __device__ __forceinline__ bool is_valid(Plane<const float2> flow, Plane<const f
     const float2 f = flow(at.y, at.x);
     const float2 g = bilinear(at, f.x, f.y, [&](int y, int x) { return opposite.clamped(y, x); });
     const float y = at.y + f.y, x = at.x + f.x;
-    const bool inside = y >= -float(RIM) && y <= flow.rows - 1 + float(RIM) && x >= -float(RIM) && x <= flow.columns - 1 + float(RIM);
+    const bool inside =
+        y >= -float(RIM) && y <= flow.rows - 1 + float(RIM) && x >= -float(RIM) && x <= flow.columns - 1 + float(RIM);
     const float allowed = float(RETURN_SHARE) * (squared_length(f.x, f.y) + squared_length(g.x, g.y)) + float(RETURN);
     return inside && squared_length(f.x + g.x, f.y + g.y) < allowed;
 }
@@ -27,7 +28,8 @@ struct Counts {
 
 // A thread owns one pixel at half size, and gives b's grey level there after warping, and whether it is valid.
 extern "C" __global__ void warp_grey(const Pixel* __restrict__ b, const float2* __restrict__ flow,
-                                     float2* __restrict__ warped, Counts* __restrict__ counts, const Size full, const Grid grid) {
+                                     float2* __restrict__ warped, Counts* __restrict__ counts, const Size full,
+                                     const Grid grid) {
     const Point at = grid.thread();
     if (!grid.size.has(at.y, at.x)) return;
     if (at.y == 0 && at.x == 0) counts[blockIdx.y] = {};
@@ -64,7 +66,8 @@ extern "C" __global__ void sum_cells(const Pixel* __restrict__ a, const float2* 
         for (int down = 0; down < 2; down++) {
             const auto sobel = [&](const float (&grey)[6][6]) {
                 const auto step = [&](int side) {
-                    return down ? grey[r + 1][s + side] - grey[r - 1][s + side] : grey[r + side][s + 1] - grey[r + side][s - 1];
+                    return down ? grey[r + 1][s + side] - grey[r - 1][s + side]
+                                : grey[r + side][s + 1] - grey[r + side][s - 1];
                 };
                 return (step(-1) + 2 * step(0) + step(1)) / 4;
             };
@@ -89,12 +92,15 @@ extern "C" __global__ void count_alike(const Cell* __restrict__ cells, Counts* _
         const Cell cell = grid.size.own(cells).clamped(i + n / 5 - 2, j + n % 5 - 2);
         const float tap = kTaps[n / 5] * kTaps[n % 5];
         for (int down = 0; down < 2; down++)
-            sum.aa[down] += tap * cell.aa[down], sum.bb[down] += tap * cell.bb[down], sum.ab[down] += tap * cell.ab[down];
+            sum.aa[down] += tap * cell.aa[down], sum.bb[down] += tap * cell.bb[down],
+                sum.ab[down] += tap * cell.ab[down];
         sum.pixels += tap * cell.pixels;
         near_flat |= cell.aa[0] + cell.bb[0] + cell.aa[1] + cell.bb[1] <= float(FAINT_TEXTURE) * cell.pixels;
     }
     const float texture = fminf(fmaxf(sum.aa[0], sum.bb[0]), fmaxf(sum.aa[1], sum.bb[1])) / sum.pixels;
-    const auto correlates = [&](int down) { return sum.ab[down] > float(CORRELATION) * sqrtf(sum.aa[down] * sum.bb[down]); };
+    const auto correlates = [&](int down) {
+        return sum.ab[down] > float(CORRELATION) * sqrtf(sum.aa[down] * sum.bb[down]);
+    };
     const Cell own = grid.size.has(i, j) ? grid.size.own(cells)(i, j) : Cell{};
     for (int tier = 0; tier < 2; tier++) {
         const bool textured = !near_flat && texture > float(tier ? STRONG_TEXTURE : FAINT_TEXTURE);
@@ -126,5 +132,6 @@ extern "C" __global__ void write_motion(const float2* __restrict__ flow, const C
     const int pixel = at.y * size.columns + at.x, pixels = size.rows * size.columns;
     float* const out = size.plane(Size::is_backward() ? backward : forward, 2 * Size::pair()).data;
     out[planar ? pixel : 2 * pixel] = f.x, out[planar ? pixels + pixel : 2 * pixel + 1] = f.y;
-    size.source(forward_valid, backward_valid)(at.y, at.x) = !cleared && is_valid(size.own(flow), size.opposite(flow), at);
+    size.source(forward_valid, backward_valid)(at.y, at.x) =
+        !cleared && is_valid(size.own(flow), size.opposite(flow), at);
 }

@@ -14,7 +14,8 @@ extern "C" __global__ void warp_target(const Pixel* __restrict__ a, const Pixel*
     const auto taps_for = [](int start, float step, int count) {
         const float kept = clamp(step, float(-start), float(count - 1 - start)), whole = floorf(kept), t = kept - whole;
         return Taps{start + int(whole) - 1,
-                    {((2 - t) * t - 1) * t / 2, ((3 * t - 5) * t * t + 2) / 2, ((4 - 3 * t) * t + 1) * t / 2, (t - 1) * t * t / 2},
+                    {((2 - t) * t - 1) * t / 2, ((3 * t - 5) * t * t + 2) / 2, ((4 - 3 * t) * t + 1) * t / 2,
+                     (t - 1) * t * t / 2},
                     kept == step};
     };
     const Taps down = taps_for(y, motion.y, size.rows), across = taps_for(x, motion.x, size.columns);
@@ -27,7 +28,8 @@ extern "C" __global__ void warp_target(const Pixel* __restrict__ a, const Pixel*
     }
     const float2 back = size.opposite(flow).clamped(y + nearest(motion.y), x + nearest(motion.x));
     const float miss = squared_length(motion.x + back.x, motion.y + back.y) * float(1 / (SEEN * SEEN));
-    size.own(warped)(y, x) = {sum.x / kSteps, sum.y / kSteps, sum.z / kSteps, (down.inside && across.inside) / (1 + miss)};
+    size.own(warped)(y, x) = {sum.x / kSteps, sum.y / kSteps, sum.z / kSteps,
+                              (down.inside && across.inside) / (1 + miss)};
 }
 
 // The squared residual of a constancy term, and its normal equations.
@@ -54,7 +56,8 @@ __device__ __forceinline__ float derivative(const float* at, int step) {
 // A block owns one tile, whose derivatives of both orders are taken in shared memory.
 extern "C" __global__ void __launch_bounds__(256)
 linearise(const Pixel* __restrict__ a, const Pixel* __restrict__ b, const float4* __restrict__ warped,
-          const float2* __restrict__ flow, const Model* __restrict__ fits, float4* __restrict__ system, const Grid grid) {
+          const float2* __restrict__ flow, const Model* __restrict__ fits, float4* __restrict__ system,
+          const Grid grid) {
     constexpr int kRows = LINEARISE_ROWS + 8, kPitch = 32 + 8;
     __shared__ float mean[3][kRows * kPitch], change[3][kRows * kPitch];
     __shared__ float mean_x[3][kRows * kPitch], mean_y[3][kRows * kPitch];
@@ -84,15 +87,18 @@ linearise(const Pixel* __restrict__ a, const Pixel* __restrict__ b, const float4
     }
     __syncthreads();
 
-    // Returns the tie from a pixel to the next one down or across, and the tie times the flow's unforeseen change there.
+    // Returns the tie from a pixel to the next one down or across, and the tie times the flow's unforeseen change
+    // there.
     const auto link = [&](int y, int x, int down) -> float3 {
         if (!size.has(y, x) || !size.has(y + down, x + !down)) return {};
         const Model& fit = size.halved().own(fits)(y / 2, x / 2);
         const float2 here = size.own(flow)(y, x), next = size.own(flow)(y + down, x + !down);
         const float du = next.x - here.x - float(SLOPE) * (down ? fit.u_y : fit.u_x);
         const float dv = next.y - here.y - float(SLOPE) * (down ? fit.v_y : fit.v_x);
-        const float edge = __expf(colour_distance(source(y, x), source(y + down, x + !down)) * float(-1.0 / SMOOTH_EDGE));
-        const float tie = (edge + float(LEAST_TIE)) * __powf(du * du + dv * dv + float(SMOOTH_EPSILON * SMOOTH_EPSILON), -SMOOTH_POWER);
+        const float edge =
+            __expf(colour_distance(source(y, x), source(y + down, x + !down)) * float(-1.0 / SMOOTH_EDGE));
+        const float tie = (edge + float(LEAST_TIE)) *
+                          __powf(du * du + dv * dv + float(SMOOTH_EPSILON * SMOOTH_EPSILON), -SMOOTH_POWER);
         return {tie, tie * du, tie * dv};
     };
 
@@ -109,22 +115,23 @@ linearise(const Pixel* __restrict__ a, const Pixel* __restrict__ b, const float4
         }
         const float seen = size.own(warped)(y, x).w;
         const float p = seen * float(COLOUR_WEIGHT) * colour.robust_weight(), q = seen * gradient.robust_weight();
-        const float3 right = link(y, x, 0), below = link(y, x, 1), before = link(y, x - 1, 0), above = link(y - 1, x, 1);
+        const float3 right = link(y, x, 0), below = link(y, x, 1), before = link(y, x - 1, 0),
+                     above = link(y - 1, x, 1);
         const float ties = right.x + below.x + before.x + above.x;
         const float xx = p * colour.xx + q * gradient.xx + ties, yy = p * colour.yy + q * gradient.yy + ties;
         const float xy = p * colour.xy + q * gradient.xy, inverse = 1 / fmaxf(xx * yy - xy * xy, ties * ties + 1e-30f);
         size.plane(system, 2 * blockIdx.y)(y, x) = {yy * inverse, -xy * inverse, xx * inverse, right.x};
-        size.plane(system, 2 * blockIdx.y + 1)(y, x) = {p * colour.x + q * gradient.x + right.y + below.y - before.y - above.y,
-                                                        p * colour.y + q * gradient.y + right.z + below.z - before.z - above.z,
-                                                        below.x, 0};
+        size.plane(system, 2 * blockIdx.y + 1)(y, x) = {
+            p * colour.x + q * gradient.x + right.y + below.y - before.y - above.y,
+            p * colour.y + q * gradient.y + right.z + below.z - before.z - above.z, below.x, 0};
     }
 }
 
 // Makes up to SWEEPS sweeps of red-black over-relaxation, from the change in `in`, or else from none. With `flow`, the
 // result is that plus the limited change, and otherwise the change itself.
 //
-// A block owns RELAX_ROWS x RELAX_COLUMNS pixels, in which each sweep spoils two more from every edge, and keeps the rest. A
-// thread owns a red and a black pixel in one row of every RELAX_WARPS, whose equations stay in its registers.
+// A block owns RELAX_ROWS x RELAX_COLUMNS pixels, in which each sweep spoils two more from every edge, and keeps the
+// rest. A thread owns a red and a black pixel in one row of every RELAX_WARPS, whose equations stay in its registers.
 extern "C" __global__ void __launch_bounds__(32 * RELAX_WARPS)
 relax(const float4* __restrict__ system, const float2* __restrict__ in, const float2* __restrict__ flow,
       float2* __restrict__ out, int sweeps, const Grid grid) {
@@ -134,7 +141,10 @@ relax(const float4* __restrict__ system, const float2* __restrict__ in, const fl
     const Size size = grid.size;
     const Point corner = grid.corner(RELAX_ROWS - 2 * kHalo, kSide - 2 * kHalo);
 
-    struct Place { int row, column, y, x, slot, left; };  // `left` is the slot of that neighbour, and the right one is next.
+    struct Place {
+        int row, column, y, x;
+        int slot, left;  // in shared memory, of the pixel and of its left neighbour. The right one is next to that.
+    };
     const auto place = [&](int colour, int n) {
         const int row = threadIdx.y + RELAX_WARPS * n, odd = (threadIdx.y + colour) % 2, column = 2 * threadIdx.x + odd;
         const int slot = (row + 1) * kPitch + threadIdx.x + 1;
@@ -145,7 +155,8 @@ relax(const float4* __restrict__ system, const float2* __restrict__ in, const fl
         for (int n = 0; n < kEach; n++) visit(0, n, place(0, n)), visit(1, n, place(1, n));
     };
 
-    for (int n = threadIdx.y * 32 + threadIdx.x; n < (RELAX_ROWS + 2) * kPitch; n += 32 * RELAX_WARPS) shared[0][n] = shared[1][n] = {};
+    for (int n = threadIdx.y * 32 + threadIdx.x; n < (RELAX_ROWS + 2) * kPitch; n += 32 * RELAX_WARPS)
+        shared[0][n] = shared[1][n] = {};
     __syncthreads();
     struct Equation { float xx, xy, yy, x, y, right, below, before, above; } equations[2][kEach];
     for_each([&](int colour, int n, Place at) {
@@ -157,7 +168,8 @@ relax(const float4* __restrict__ system, const float2* __restrict__ in, const fl
     });
     __syncthreads();
     for_each([&](int colour, int n, Place at) {
-        equations[colour][n].before = shared[!colour][at.left].x, equations[colour][n].above = shared[!colour][at.slot - kPitch].y;
+        equations[colour][n].before = shared[!colour][at.left].x;
+        equations[colour][n].above = shared[!colour][at.slot - kPitch].y;
     });
     __syncthreads();
     for_each([&](int colour, int, Place at) {
@@ -179,12 +191,15 @@ relax(const float4* __restrict__ system, const float2* __restrict__ in, const fl
                 const float x = e.x + e.right * right.x + e.below * below.x + e.before * before.x + e.above * above.x;
                 const float y = e.y + e.right * right.y + e.below * below.y + e.before * before.y + e.above * above.y;
                 float2& own = shared[colour][at.slot];
-                own = {own.x + float(OMEGA) * (e.xx * x + e.xy * y - own.x), own.y + float(OMEGA) * (e.xy * x + e.yy * y - own.y)};
+                own = {own.x + float(OMEGA) * (e.xx * x + e.xy * y - own.x),
+                       own.y + float(OMEGA) * (e.xy * x + e.yy * y - own.y)};
             }
         }
 
     for_each([&](int colour, int, Place at) {
-        if (!Size{RELAX_ROWS - 2 * kHalo, kSide - 2 * kHalo}.has(at.row - kHalo, at.column - kHalo) || !size.has(at.y, at.x)) return;
+        if (!Size{RELAX_ROWS - 2 * kHalo, kSide - 2 * kHalo}.has(at.row - kHalo, at.column - kHalo) ||
+            !size.has(at.y, at.x))
+            return;
         float2 result = shared[colour][at.slot];
         if (flow) {
             const float2 old = size.own(flow)(at.y, at.x);

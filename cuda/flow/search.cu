@@ -71,7 +71,8 @@ vet_hints(const Described frames, const int4* __restrict__ cells, Hint* __restri
           int factor, int level, const Grid grid) {
     const Point seed = grid.thread();
     if (!grid.size.has(seed.y, seed.x)) return;
-    const int4 cell = cells ? cell_grid.own(cells).clamped((seed.y << level) / factor, (seed.x << level) / factor) : int4{};
+    const int4 cell =
+        cells ? cell_grid.own(cells).clamped((seed.y << level) / factor, (seed.x << level) / factor) : int4{};
     Hint hint{16 * factor * cell.x >> level, 16 * factor * cell.y >> level};
     const Patch patch(frames, seed, Model{});
     const unsigned long long doubt = (VET * patch.cost(hint.rounded()) >> 8) + VET_FLOOR, still = patch.cost({0, 0});
@@ -88,7 +89,8 @@ __device__ __forceinline__ unsigned hash(unsigned n) {
 // Round 0 tries the prior and the hint. The others try the four neighbours `jump` seeds away, and two random steps.
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
 search_round(const Described frames, const Model* __restrict__ priors, const Hint* __restrict__ hints,
-             const int2* __restrict__ in, int2* __restrict__ out, int round, int jump, int prior_pull, const Grid grid) {
+             const int2* __restrict__ in, int2* __restrict__ out, int round, int jump, int prior_pull,
+             const Grid grid) {
     const Point seed = grid.thread();
     if (!grid.size.has(seed.y, seed.x)) return;
     const Model prior = grid.size.own(priors)(seed.y, seed.x);
@@ -116,10 +118,13 @@ search_round(const Described frames, const Model* __restrict__ priors, const Hin
     for (int number = 0; number < (round ? 7 : 3); number++) {
         const int2 motion = candidate(number, best);
         if (number && motion.x == best.x && motion.y == best.y) continue;
-        const auto distance = [&](int u, int v, int most) { return min(abs(16 * motion.x - u) + abs(16 * motion.y - v), most); };
-        const int energy = patch.cost(motion) +
-                           prior_pull * distance(nearest(16 * prior.u), nearest(16 * prior.v), PRIOR_REACH) / PRIOR_REACH +
-                           HINT_PULL * hint.trust * distance(hint.u, hint.v, HINT_REACH) / (256 * HINT_REACH);
+        const auto distance = [&](int u, int v, int most) {
+            return min(abs(16 * motion.x - u) + abs(16 * motion.y - v), most);
+        };
+        const int energy =
+            patch.cost(motion) +
+            prior_pull * distance(nearest(16 * prior.u), nearest(16 * prior.v), PRIOR_REACH) / PRIOR_REACH +
+            HINT_PULL * hint.trust * distance(hint.u, hint.v, HINT_REACH) / (256 * HINT_REACH);
         if (energy < least) least = energy, best = motion;
     }
     grid.size.own(out)(seed.y, seed.x) = best;
@@ -140,7 +145,8 @@ polish_seeds(const Described frames, const Model* __restrict__ priors, const int
     for (int down = 0; down < 2; down++) {
         const int before = patch.cost({motion.x - !down, motion.y - down});
         const int after = patch.cost({motion.x + !down, motion.y + down}), rise = max(before, after) - centre;
-        const int fraction = rise > 0 && centre > 0 ? clamp(nearest(__fdiv_rn(32 * (before - after), rise)), -32, 32) : 0;
+        const int fraction =
+            rise > 0 && centre > 0 ? clamp(nearest(__fdiv_rn(32 * (before - after), rise)), -32, 32) : 0;
         (down ? fraction_y : fraction_x) = fraction / 64.0f;
         sharpness = min(sharpness, max(before + after - 2 * centre, 0));
     }

@@ -26,7 +26,8 @@ extern "C" __global__ void inherit_priors(const float2* __restrict__ coarse_flow
 }
 
 // Gives a seed's motion if the other direction comes back to it, and otherwise one that is like no other.
-extern "C" __global__ void check_returns(const float4* __restrict__ seeds, float2* __restrict__ checked, const Grid grid) {
+extern "C" __global__ void check_returns(const float4* __restrict__ seeds, float2* __restrict__ checked,
+                                         const Grid grid) {
     const auto [y, x] = grid.thread();
     if (!grid.size.has(y, x)) return;
     const float4 seed = grid.size.own(seeds)(y, x);

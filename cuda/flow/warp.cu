@@ -1,7 +1,7 @@
 // Samples images bilinearly at each pixel plus its flow, and the gradients of that.
 //
-// A pixel's channels are shared out among `lanes` adjacent threads. In NCHW, and for a few channels, that is one thread,
-// and the warp runs along a row. Otherwise it is as many as keep the warp's accesses adjacent.
+// A pixel's channels are shared out among `lanes` adjacent threads. In NCHW, and for a few channels, that is one
+// thread, and the warp runs along a row. Otherwise it is as many as keep the warp's accesses adjacent.
 #include <math.h>
 
 #include "blend.cuh"
@@ -45,7 +45,9 @@ struct Place {
     }
 
     // The offsets of this thread's image, and of the u and v of a pixel of it.
-    __device__ __forceinline__ long long start(const Images& images) const { return image * images.channels * images.pixels(); }
+    __device__ __forceinline__ long long start(const Images& images) const {
+        return image * images.channels * images.pixels();
+    }
     __device__ __forceinline__ long long flow(const Images& images, Offset pixel, int axis) const {
         return image * 2 * images.pixels() + (PLANAR ? axis * images.pixels() + pixel : 2 * pixel + axis);
     }
@@ -59,7 +61,8 @@ struct Step {
 
     // The fraction comes from the flow alone, so it is as exact in a large image as in a small one.
     __device__ __forceinline__ Step(int start, float flow, int count) {
-        const float kept = fminf(fmaxf(flow, -float(LARGEST_FLOW)), LARGEST_FLOW), whole = floorf(kept);  // NaN is the least.
+        const float kept = fminf(fmaxf(flow, -float(LARGEST_FLOW)), LARGEST_FLOW);  // NaN becomes the least.
+        const float whole = floorf(kept);
         first = start + int(whole), share = Accumulator(kept) - whole, moves = true;
         if (REPLICATE && (first < 0 || (first == 0 && share == 0))) first = 0, share = 0, moves = false;
         if (REPLICATE && first >= count - 1) first = count - 1, share = 0, moves = false;
@@ -128,7 +131,8 @@ warp_forward(const T* __restrict__ x, const float* __restrict__ flow, T* __restr
             for (int b = 0; b < kBatch; b++, above += step, below += step)
 #pragma unroll
                 for (int n = 0; n < 4; n++)
-                    loaded[b][n] = load_input<WIDTH>((n / 2 ? below : above) + n % 2 * images.pixel_stride(), is_wanted(n));
+                    loaded[b][n] =
+                        load_input<WIDTH>((n / 2 ? below : above) + n % 2 * images.pixel_stride(), is_wanted(n));
 #pragma unroll
             for (int b = 0; b < kBatch; b++) write(loaded[b]);
         }
@@ -179,14 +183,16 @@ warp_backward(const T* __restrict__ dy, const T* __restrict__ x, const float* __
             parts[n] = taps.weight(n) * gradient;
         }
         du += gradient * ((1 - taps.down.share) * (values[1] - values[0]) + taps.down.share * (values[3] - values[2]));
-        dv += gradient * ((1 - taps.across.share) * (values[2] - values[0]) + taps.across.share * (values[3] - values[1]));
+        dv += gradient *
+              ((1 - taps.across.share) * (values[2] - values[0]) + taps.across.share * (values[3] - values[1]));
 #pragma unroll
         for (int n = 0; n < 4; n += 2)
             if (const Accumulator given = from_left(parts[n + 1]); takes) parts[n] += given;
 #pragma unroll
         for (int n = 0; n < 4; n++) {
             if (kStaged > 1 && n % 2 == 0) staged[n / 2][thread * kStaged + first] = parts[n];
-            else if (wanted && taps.inside(n) && !(n % 2 && gives)) atomicAdd(sums + channel + taps.offset(n), parts[n]);
+            else if (wanted && taps.inside(n) && !(n % 2 && gives))
+                atomicAdd(sums + channel + taps.offset(n), parts[n]);
         }
     }
     if (kStaged > 1) {
@@ -196,13 +202,15 @@ warp_backward(const T* __restrict__ dy, const T* __restrict__ x, const float* __
             const int row = n / kStaged, element = n % kStaged * 32 + lane;
             const Offset own = live && taps.inside(2 * row) ? taps.offset(2 * row) : -1;
             if (const Offset offset = __shfl_sync(~0u, own, element / kStaged); offset >= 0)
-                atomicAdd(sums + at.start(images) + offset + element % kStaged, staged[row][(thread - lane) * kStaged + element]);
+                atomicAdd(sums + at.start(images) + offset + element % kStaged,
+                          staged[row][(thread - lane) * kStaged + element]);
         }
     }
 
     for (int flip = lanes / 2; flip; flip /= 2) du += from_lane(du, flip), dv += from_lane(dv, flip);
     if (!live || at.lane) return;
-    dflow[at.flow(images, pixel, 0)] = taps.across.moves ? du : 0, dflow[at.flow(images, pixel, 1)] = taps.down.moves ? dv : 0;
+    dflow[at.flow(images, pixel, 0)] = taps.across.moves ? du : 0;
+    dflow[at.flow(images, pixel, 1)] = taps.down.moves ? dv : 0;
 }
 
 // In these two, a thread owns WIDTH adjacent elements.

@@ -148,7 +148,8 @@ extern "C" __global__ void read_bests(const Best* __restrict__ bests, __half* sc
         patch = name / 16;
         y = block / blocks.columns() * 4 + name % 16 / 4, x = block % blocks.columns() * 4 + name % 4;
     } else {
-        mutual[n] = bests[n] && blocks.hold(y, x) && unsigned(bests[blocks.holding(y, x)]) == PositionBlocks::name(n, y, x);
+        mutual[n] =
+            bests[n] && blocks.hold(y, x) && unsigned(bests[blocks.holding(y, x)]) == PositionBlocks::name(n, y, x);
     }
     scores[n] = __float2half(unsigned(bests[n] >> 32) / 32768.0f);
     pairs[n] = bests[n] ? level.lower.offset({0, patch, y, x}) : -1;

@@ -32,8 +32,9 @@ struct Sweep {
     Divisor interleave;        // with LIMITED: how many blocks take turns, a warp's patches at a time
 };
 
-// One warp's part. Scores are not yet raised to their power. They are clipped at the least float16 above 0, which leaves
-// 0 to stand for a position out of reach. Rows outside the map hold that least score, and columns outside it anything.
+// One warp's part. Scores are not yet raised to their power. They are clipped at the least float16 above 0, which
+// leaves 0 to stand for a position out of reach. Rows outside the map hold that least score, and columns outside it
+// anything.
 struct Correlator {
     const Sweep& sweep;
     const Volume& volume;
@@ -47,7 +48,8 @@ struct Correlator {
         unsigned block = blockIdx.x;
         unsigned group = divmod_in_place(block, sweep.groups);
         const unsigned turn = LIMITED ? divmod_in_place(group, sweep.interleave) : 0;
-        patch = ((group * (blockDim.x / 32) + threadIdx.x / 32) * (LIMITED ? sweep.interleave.value : 1) + turn) * kPatches;
+        patch =
+            ((group * (blockDim.x / 32) + threadIdx.x / 32) * (LIMITED ? sweep.interleave.value : 1) + turn) * kPatches;
         patches = min(sweep.patches - patch, kPatches);
         left = 2 * (int(divmod_in_place(block, sweep.strips)) * STRIP_CELLS - 1);
         x = left / 2 + lane;

@@ -129,10 +129,9 @@ class Flow(Hyperparameters):
             self._check_shape(name, shape)
             if not library.on_host:
                 return _Image(given, shape, library)
-            array = np.asarray(found.data, dtype.newbyteorder("=") if not dtype.isnative else dtype)
-            require_finite(
-                name, array if array.ndim == 2 else colours(np.moveaxis(array, -3 if self.layout == "CHW" else -1, -1))
-            )
+            array = np.asarray(found.data, dtype if dtype.isnative else dtype.newbyteorder("="))
+            channel_axis = -3 if self.layout == "CHW" else -1
+            require_finite(name, array if array.ndim == 2 else colours(np.moveaxis(array, channel_axis, -1)))
             return _Image(array, shape, library)
 
     def _check_shape(self, name: str, shape: Shape) -> None:
