@@ -1,8 +1,12 @@
-"""Short runs of the scripts that look for faults. On a GPU, run them at their full length too."""
+"""Short runs of the scripts. On a GPU, run the soak test at its full length too."""
 
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
+
+from pycudaops.testing.matcher_timings import moved_pair
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 
@@ -22,3 +26,14 @@ def test_soak_over_the_stub_driver_leaks_nothing(python, stub_driver):
     variables = {"LD_LIBRARY_PATH": stub_driver, "MALLOC_MMAP_THRESHOLD_": 8192}
     process = python(SCRIPTS / "soak.py", 4000, "--check-every", 0, **variables)
     assert (process.returncode, "4000 calls" in process.stdout) == (0, True), process.stdout + process.stderr
+
+
+@pytest.mark.slow
+def test_scoring_the_flow(python, tmp_path):
+    for name, image in zip("ab", moved_pair(88, 64, (6, 4)), strict=True):
+        Image.fromarray(image).save(tmp_path / f"{name}.ppm")
+    truth = np.full((64, 88, 3), (32768 + 6 * 64, 32768 + 2 * 64, 1), np.uint16)
+    (tmp_path / "truth.png").write_bytes(pytest.importorskip("imagecodecs").png_encode(truth))
+    process = python(SCRIPTS / "score_flow.py", tmp_path, "--device", "cpu")
+    assert process.returncode == 0, process.stderr
+    assert list(map(float, process.stdout.splitlines()[2].split("|")[2:5])) == pytest.approx([2, 0, 1], abs=0.1)
