@@ -16,7 +16,7 @@ from pycudaops.testing.accuracy import endpoint_errors
 def score(flow: Flow, folder: Path) -> tuple[float, float, float]:
     a, b = (read_image(next(folder.glob(f"{name}.*"), folder / f"{name}.png")) for name in "ab")
     stored = read_image(folder / "truth.png")
-    if (stored.shape, stored.dtype) != ((*a.shape[:2], 3), np.uint16):
+    if stored.shape != (*a.shape[:2], 3) or stored.dtype != np.uint16:
         raise ValueError(f"{folder / 'truth.png'} must be 16-bit RGB, of the images' size")
     truth = np.where(stored[..., 2:] > 0, (stored[..., :2] - 32768.0) / 64, np.nan)
     errors = endpoint_errors(flow.estimate(a, b).forward, truth)
