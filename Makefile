@@ -35,8 +35,10 @@ $(BIN)/python:
 	@touch $@
 
 # The tests run real PyCUDA even without a GPU, so it is set up over their stub driver.
+# Nothing is timed there, so it is built unoptimised, which is quicker, and kept out of pip's cache.
 .venv/pycuda.stamp: .venv/dev.stamp .venv/stub/libcuda.so.1
-	@$(HAS_PYCUDA) || LD_LIBRARY_PATH=$(abspath .venv/stub) $(BIN)/pycudaops setup-gpu
+	@$(HAS_DRIVER) || export CFLAGS=-O0 CXXFLAGS=-O0 PIP_NO_CACHE_DIR=1; \
+	$(HAS_PYCUDA) || LD_LIBRARY_PATH=$(abspath .venv/stub) $(BIN)/pycudaops setup-gpu
 	@touch $@
 
 .venv/stub/libcuda.so.1: tests/stub/libcuda.c | $(BIN)/python

@@ -62,6 +62,7 @@ def test_selftest_never_passes_with_nothing_run(declare):
     assert "'Nearest' is not one of" in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "variables", "message"),
     [
@@ -78,6 +79,7 @@ def test_exit_3_names_what_is_missing(python, stub_driver, arguments, variables,
     assert "Traceback" not in process.stderr
 
 
+@pytest.mark.slow
 def test_info(python, stub_driver, tmp_path):
     lines = python("-m", "pycudaops", "info", LD_LIBRARY_PATH=stub_driver, PYCUDAOPS_CACHE_DIR=tmp_path).stdout
     assert all(text in lines for text in ("1: Stub card 1, sm_90", "CUDA 13.0", "nvcc", "PyCUDA", f"{tmp_path}, 0 k"))

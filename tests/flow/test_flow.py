@@ -61,6 +61,7 @@ def test_a_pan_of_a_fraction_of_a_pixel(flow, quality):
         assert np.linalg.norm(found - sign * np.array([0.5, 0.25]), axis=2).mean() < 0.08
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("quality", "side", "error"), [("best", 70, 0.1), ("fast", 90, 0.25)])
 def test_a_thing_that_moves_far_across_a_turning_ground(flow, quality, side, error):
     """The fast quality has a quarter of the seeds, so it needs a larger thing."""
@@ -89,6 +90,7 @@ def test_a_frame_against_itself_stands_still(flow, quality):
         assert (motion.cut, motion.forward_valid.all(), motion.backward_valid.all()) == (False, True, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("level", "noise"), [(4, 0.5), (8, 2), (128, 40)])
 def test_two_frames_of_noise_are_a_cut(flow, level, noise):
     a, b = np.random.default_rng(0).normal(level, noise, (2, 96, 128, 3)).round().clip(0, 255).astype(np.uint8)
@@ -99,6 +101,7 @@ def test_two_frames_of_noise_are_a_cut(flow, level, noise):
     assert (kept.cut, kept.overlap, kept.forward.any()) == (True, motion.overlap, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bars", [(0, 0), (30, 0), (30, 30)], ids=["whole", "letterbox", "window"])
 def test_different_scenes_are_cuts(flow, bars):
     scenes = (getattr(skimage.data, name)()[40:200, 150:370] for name in ("astronaut", "coffee", "chelsea"))
@@ -170,6 +173,7 @@ def test_it_is_captured_in_a_graph_so_it_never_waits(cuda):
     assert_same(motion, expected)
 
 
+@pytest.mark.slow
 def test_over_describes_each_frame_once(side, monkeypatch):
     frames, flow = [SCENE[100:132, 200 + 2 * n : 240 + 2 * n].copy() for n in range(3)], Flow(device="cpu")
     expected = [flow.estimate(*map(side.upload, pair)) for pair in pairwise(frames)]
@@ -182,6 +186,7 @@ def test_over_describes_each_frame_once(side, monkeypatch):
         list(flow.over([frames[0], frames[1][1:]]))
 
 
+@pytest.mark.slow
 @qualities
 def test_the_kernels_agree_with_the_cpu(device, quality, monkeypatch):
     a, b = SCENE[60:160, 150:262].copy(), SCENE[57:157, 143:255].copy()
@@ -194,6 +199,7 @@ def test_the_kernels_agree_with_the_cpu(device, quality, monkeypatch):
     assert_same(Flow(quality=quality).estimate(a, b), found)
 
 
+@pytest.mark.slow
 def test_nan_on_a_device_gives_a_finite_flow(device):
     a, b = (
         np.where(image > 200, bad, image).astype(np.float32)
@@ -205,6 +211,7 @@ def test_nan_on_a_device_gives_a_finite_flow(device):
         Flow().estimate(device.upload(a), SMALL[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(20, 20), (17, 700), (700, 17), (16, 9000)])
 def test_odd_shapes(flow, shape):
     ground = moved_pair(shape[1] + 4, shape[0] + 4, (0, 0))[0]
@@ -253,6 +260,7 @@ def test_a_batch_too_large_for_the_card_is_refused_with_the_remedy(cuda):
         Flow().estimate(images, images)
 
 
+@pytest.mark.slow
 def test_threads_share_a_flow_that_was_pickled(flow):
     shared, pairs = pickle.loads(pickle.dumps(flow())), [moved_pair(32 + 8 * n, 32, (n, 1)) for n in range(3)] * 2
     with ThreadPoolExecutor(3) as pool:

@@ -63,6 +63,7 @@ def test_other_arrays_are_refused():
         cuda_deepm.max_pool3d(torch.ones(1, 1, 2, 2).numpy(), 2, 2)
 
 
+@pytest.mark.slow
 def test_one_line_file_stands_in_and_cpu_tensors_leave_cuda_alone(python, tmp_path):
     (tmp_path / "cuda_deepm.py").write_text("from pycudaops.interop.cuda_deepm import *\n")
     program = """

@@ -54,6 +54,7 @@ def test_bad_arguments(as_neon_layer):
         as_neon_layer(GaussianPool(5)).configure((1, 4, 4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("module", "extra"), [("torch", "torch"), ("cuda_deepm", "torch"), ("neon", "neon")])
 def test_missing_library_names_the_extra(python, module, extra):
     process = python("-c", f"import sys; sys.modules['{extra}'] = None; import pycudaops.interop.{module}")

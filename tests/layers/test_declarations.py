@@ -15,7 +15,9 @@ CASES = {f"{name}-{i}": case for name, found in DECLARATIONS.items() for i, case
 BAD_CALLS = [(name, bad) for name, found in DECLARATIONS.items() for bad in found.bad_calls]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow if name.startswith("Matcher") else ()) for name in CASES]
+)
 def test_kernels_match_the_definition(name, gpu_name):
     assert run_case(CASES[name], emulate=gpu_name is None) <= 1, CASES[name]
 

@@ -40,6 +40,7 @@ def test_flow_that_is_missing_or_huge_finds_only_padding(side):
         assert side.download(found).ravel().tolist() == expected
 
 
+@pytest.mark.slow
 def test_the_module_has_first_derivatives_of_both_inputs(torch_device):
     (x, flow, dy), module = arrays(device=torch_device), nn.Warp(padding_mode="replicate")
     results = module(x, flow), grid_sample(x, flow, "replicate")

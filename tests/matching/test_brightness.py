@@ -39,6 +39,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_any_range_gives_the_matches_of_8_bits(matcher, form):
     expected = set(map(tuple, matcher().match(A, B)[:, :4].tolist()))
@@ -84,6 +85,7 @@ def still_frames():
 STILL = still_frames()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:densify. only")
 @pytest.mark.parametrize("noise", [0, 0.7])
 @pytest.mark.parametrize("name", STILL)

@@ -218,6 +218,7 @@ def test_asking_for_a_missing_gpu(gpu_name):
     assert result.exit_code == (0 if gpu_name else 3)
 
 
+@pytest.mark.slow
 def test_the_scoring_script(python, request):
     np.savez("truth.npz", flow=np.broadcast_to(np.float32([6, 4]), (64, 88, 2)))
     process = python(request.config.rootpath / "scripts/score.py", Path.cwd(), "--device", "cpu")

@@ -76,6 +76,7 @@ def test_kernels_find_the_same_bests_in_noise(device, grid, sides):
     np.testing.assert_array_equal(mutual, np.isin(pairs[: len(mutual)], pairs[len(mutual) :]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("grid", "sides", "radius"),
     [
@@ -137,6 +138,7 @@ def test_matching_uses_the_automatic_downscale(matcher, monkeypatch):
     np.testing.assert_array_equal(auto.match(*PAIR), matcher(downscale=3).match(*PAIR))
 
 
+@pytest.mark.slow
 def test_the_whole_matcher_runs_under_emulation(monkeypatch):
     monkeypatch.setattr(Placement, "_find_gpu", lambda self: Emulator())
     emulated, host = Matcher(device="gpu"), Matcher(device="cpu")
@@ -165,6 +167,7 @@ def test_level_0_is_never_stored(level_0):
     assert scratch < (0.36 if min(level_0) > 9 else 0.8) * 2 * np.prod(level_0, dtype=float)
 
 
+@pytest.mark.slow
 def test_accuracy_on_the_motorcycle(matcher):
     a, b, truth = accuracy.motorcycle()
     a, b = (np.asarray(Image.fromarray(image[:, :740]).reduce(2)) for image in (a, b))
@@ -246,6 +249,7 @@ def test_threads_share_a_matcher(matcher):
             np.testing.assert_array_equal(matches, matcher().match(*pair))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("degrees", "code"), [(90, 2), (45, 1), (-45, 7)])
 def test_rotation_search(matcher, degrees, code):
     a = ASTRONAUT.resize((128, 128))

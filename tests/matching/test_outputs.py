@@ -71,6 +71,7 @@ def test_an_empty_flow_file_is_not_done():
     assert "1 matched" in run("match", "--pairs", "list").stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line",
     [
@@ -87,6 +88,7 @@ def test_standard_output_that_fails_gets_one_line(line):
     assert "standard output cannot be written" in process.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("out", ["/dev/fd/1 >> log", "- >> log", "/proc/self/fd/5 5>> log", "link >> log"])
 def test_a_stream_is_written_to_and_not_replaced(out, text):
     Path("log").write_text("before\n")
@@ -95,6 +97,7 @@ def test_a_stream_is_written_to_and_not_replaced(out, text):
     assert (Path("log").read_text(), Path("-").exists()) == ("before\n" + text, False)
 
 
+@pytest.mark.slow
 def test_with_no_standard_error_the_output_is_only_matches(text):
     process = shell("pycudaops match a.png b.png --max-rotation 10 2>&-; pycudaops match a.png 2>&-")
     assert (process.returncode, process.stdout) == (2, text)
@@ -124,6 +127,7 @@ def test_escapes_in_names_are_shown_as_text():
         assert ("\\x1b" in message, message.replace("\n", "").isprintable()) == (True, True), message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line", ["cat in/list | {} /dev/stdin", "{} /dev/stdin < in/list", "{} <(cat in/list)", "{} - < in/list"]
 )

@@ -109,6 +109,7 @@ def test_processes_share_an_empty_cache_and_mend_a_damaged_one(on_driver, counte
         assert len(entry.read_bytes()) == len(whole)
 
 
+@pytest.mark.slow
 def test_cache_that_cannot_be_written(on_driver, tmp_path):
     (tmp_path / "file").touch()
     assert_clean(on_driver("pool_once", PYCUDAOPS_CACHE_DIR=tmp_path / "file/cache"))
@@ -122,6 +123,7 @@ def test_card_newer_than_nvcc_gets_ptx(on_stub, counted):
         assert runs().count("--ptx") == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variables", "message"),
     [
