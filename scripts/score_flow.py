@@ -9,18 +9,15 @@ import numpy as np
 
 from pycudaops.cli.common import matching_files
 from pycudaops.files.images import read_image
-from pycudaops.flow import Flow
-from pycudaops.testing.accuracy import endpoint_errors
+from pycudaops.flow import Flow, read_flow
+from pycudaops.testing.accuracy import flow_scores
 
 
 def score(flow: Flow, folder: Path) -> tuple[float, float, float]:
     a, b = (read_image(next(folder.glob(f"{name}.*"), folder / f"{name}.png")) for name in "ab")
-    stored = read_image(folder / "truth.png")
-    if stored.shape != (*a.shape[:2], 3) or stored.dtype != np.uint16:
-        raise ValueError(f"{folder / 'truth.png'} must be 16-bit RGB, of the images' size")
-    truth = np.where(stored[..., 2:] > 0, (stored[..., :2] - 32768.0) / 64, np.nan)
-    errors = endpoint_errors(flow.estimate(a, b).forward, truth)
-    return float(errors.mean()), float(np.mean(errors < 1)), float(np.mean(errors < 3))
+    if (truth := read_flow(folder / "truth.png")).shape[:2] != a.shape[:2]:
+        raise ValueError(f"{folder / 'truth.png'} must have the images' size")
+    return flow_scores(flow.estimate(a, b).forward, truth)
 
 
 @click.command()

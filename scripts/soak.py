@@ -15,8 +15,9 @@ import click
 import numpy as np
 import psutil
 
-from pycudaops import Aggregate, Argsort, ChannelMaxPool, GaussianPool, KernelRegistry, NearestUpsample
+from pycudaops import Aggregate, Argsort, ChannelMaxPool, GaussianPool, KernelRegistry, NearestUpsample, Warp
 from pycudaops.core.elements import Shape
+from pycudaops.flow import Flow
 from pycudaops.runtime.arrays import to_host
 from pycudaops.runtime.gpu import Gpu
 from pycudaops.testing.compare import compare
@@ -24,12 +25,15 @@ from pycudaops.testing.emulator import Emulator
 
 THREADS, ROUNDS = 8, 5
 MOST_GROWTH_MB = 8  # from the second round to the last
+M_MMAP_THRESHOLD = -3  # from malloc.h
 
 # There are far more shapes than a layer keeps plans for. The second layer needs scratch space.
 LAYERS: list[Any] = [
-    *(GaussianPool(3, 2, 1), GaussianPool(17, 4, 8), NearestUpsample()),
-    *(Argsort(4), Aggregate(1), ChannelMaxPool(2)),
+    *(GaussianPool(3, 2, 1), GaussianPool(17, 9, 8), NearestUpsample()),
+    *(Argsort(4), Aggregate(1), ChannelMaxPool(2), Warp()),
 ]
+FLOW = Flow(quality="fast")
+FLOW_EVERY = 400  # calls
 DATA = np.random.default_rng(0).random(60 * 60 * 12 * 16, np.float32)
 
 
@@ -39,27 +43,40 @@ def on_stream(data: Any, stream: Any, shape: Shape) -> Any:
     return SimpleNamespace(__cuda_array_interface__={**interface, "version": 3})
 
 
+def on_host(shape: Shape) -> Any:
+    return DATA[: np.prod(shape)].reshape(shape)
+
+
 def work(seed: int, array_of: Callable[[Shape], Any], calls: int, largest: int, check_every: int) -> int:
     """Return how many results were checked."""
     dice = Random(seed)
     for call in range(1, calls + 1):
         layer, shape = dice.choice(LAYERS), (dice.randint(1, largest), dice.randint(1, largest), 12, 16)
-        results = layer.fprop(array_of(shape), inference=True)
+        shapes = [shape, (shape[0], 2, 12, 16)] if isinstance(layer, Warp) else [shape]
+        results = layer.fprop(*map(array_of, shapes), inference=True)
         if check_every and call % check_every == 0:
-            expected = layer.fprop(DATA[: np.prod(shape)].reshape(shape), inference=True)
+            expected = layer.fprop(*map(on_host, shapes), inference=True)
             for result, wanted in zip(*(r if isinstance(r, tuple) else [r] for r in (results, expected)), strict=True):
                 compare(to_host(result), wanted)
+        if call % FLOW_EVERY == 0:
+            frame = array_of((64 + shape[0], 64 + shape[1]))
+            motion = FLOW.estimate(frame, frame)
+            if check_every and np.abs(to_host(motion.forward)).max() > 0.1:
+                raise SystemExit("a frame moved against itself")
     return check_every and calls // check_every
 
 
 def soak(sources: Sequence[Callable[[Shape], Any]], free_bytes: Callable[[], int], calls: int, **options: int) -> None:
+    # What malloc keeps for reuse comes and goes by tens of megabytes, unless large blocks go straight back.
+    (libc := ctypes.CDLL(None)).mallopt(M_MMAP_THRESHOLD, 65536)
     used, checked, each = [], 0, calls // (ROUNDS * THREADS)
     with ThreadPoolExecutor(THREADS) as pool:
         for done in range(1, ROUNDS + 1):
             jobs = [pool.submit(work, done * THREADS + i, source, each, **options) for i, source in enumerate(sources)]
             checked += sum(job.result() for job in jobs)
-            ctypes.CDLL(None).malloc_trim(0)  # What malloc keeps for reuse comes and goes by tens of megabytes.
-            used.append(np.array([psutil.Process().memory_info().rss, -free_bytes()]) / 1e6)
+            free = free_bytes()
+            libc.malloc_trim(0)
+            used.append(np.array([psutil.Process().memory_info().rss, -free]) / 1e6)
             host, card = used[-1] - used[0]
             print(
                 f"{done * each * THREADS} calls, {checked} checked: {host:+.1f} MB on the host, {card:+.1f} on the card"
@@ -80,7 +97,12 @@ def main(calls: int, check_every: int, emulate: bool) -> None:
     with KernelRegistry():
         data, cuda = Gpu.default().upload(DATA), Gpu.default().context.cuda
         sources = [partial(on_stream, data, cuda.Stream(1)) for _ in range(THREADS)]
-        soak(sources, lambda: cuda.mem_get_info()[0], calls, largest=60, check_every=check_every)
+
+        def free_bytes() -> int:
+            Gpu.default().release_memory()  # The pool keeps each size that it meets, up to its limit.
+            return Gpu.default().free_bytes()
+
+        soak(sources, free_bytes, calls, largest=60, check_every=check_every)
 
 
 if __name__ == "__main__":

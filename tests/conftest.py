@@ -1,7 +1,8 @@
 import importlib.util
-import os
+import json
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import hypothesis
@@ -12,6 +13,7 @@ from pycudaops import Error, KernelRegistry
 from pycudaops.runtime.gpu import Gpu
 from pycudaops.testing.emulator import Emulator
 from pycudaops.testing.selftest import locate
+from tests.processes import environment, started, wait_for
 
 ROOT = Path(__file__).parents[1]
 
@@ -87,10 +89,26 @@ def python():
     """Runs Python in a new process that imports this checkout. A variable set to None is removed."""
 
     def run(*arguments, cwd=None, **variables):
-        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-        merged = os.environ | {"PYTHONPATH": path} | variables
-        environment = {name: str(value) for name, value in merged.items() if value is not None}
         command = [sys.executable, *map(str, arguments)]
-        return subprocess.run(command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=600)
+        return subprocess.run(
+            command, env=environment(**variables), cwd=cwd, capture_output=True, text=True, timeout=600
+        )
 
     return run
+
+
+@pytest.fixture
+def cluster(tmp_path_factory):
+    """A scheduler and two workers, on loopback and in a folder of their own: its address, and the three processes."""
+    distributed, folder = pytest.importorskip("distributed"), tmp_path_factory.mktemp("cluster")
+    shared = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    shared += ["--scheduler-file", str(card := folder / "scheduler.json")]
+    with ExitStack() as stack:
+        scheduler = stack.enter_context(started("dask", "scheduler", "--port", "0", *shared, cwd=folder))
+        worker = ("dask", "worker", "--no-nanny", "--nthreads", "2", *shared)
+        workers = [stack.enter_context(started(*worker, cwd=folder)) for _ in "ab"]
+        wait_for(lambda: card.exists() and card.read_text().endswith("}"))
+        address = json.loads(card.read_text())["address"]
+        with distributed.Client(address) as client:
+            client.wait_for_workers(2, timeout=120)
+        yield address, scheduler, *workers

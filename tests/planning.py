@@ -29,7 +29,7 @@ class Recorder(Emulator):
     plans: list = field(default_factory=list, compare=False)
     name: object = field(default_factory=object)  # Layers keep what they bound for an equal device.
 
-    def bind(self, plan, pool=None):
+    def bind(self, plan, pool, loaded):
         self.plans.append(plan)
 
     def read(self, address, shape, dtype):

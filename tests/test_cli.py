@@ -69,7 +69,7 @@ def test_selftest_never_passes_with_nothing_run(declare):
         (["selftest"], {"STUB_DEVICES": 0}, "no GPU"),
         (["bench"], {"STUB_DEVICES": 0}, "no GPU"),
         (["selftest", "--emulate"], {"PATH": "/absent"}, "g++"),
-        (["setup-gpu"], {"STUB_VERSION": 12040}, "driver 580"),
+        (["setup-gpu"], {"STUB_VERSION": 12040}, "needs CUDA 12"),
     ],
 )
 def test_exit_3_names_what_is_missing(python, stub_driver, arguments, variables, message):
@@ -82,7 +82,8 @@ def test_exit_3_names_what_is_missing(python, stub_driver, arguments, variables,
 @pytest.mark.slow
 def test_info(python, stub_driver, tmp_path):
     lines = python("-m", "pycudaops", "info", LD_LIBRARY_PATH=stub_driver, PYCUDAOPS_CACHE_DIR=tmp_path).stdout
-    assert all(text in lines for text in ("1: Stub card 1, sm_90", "CUDA 13.0", "nvcc", "PyCUDA", f"{tmp_path}, 0 k"))
+    assert all(text in lines for text in ("1: Stub card 1, sm_90", "CUDA 13.0", "nvcc", "PyCUDA", f"{tmp_path}, 1 k"))
+    assert "work together  yes" in lines
     assert "missing" not in lines
     process = python("-m", "pycudaops", "info", LD_LIBRARY_PATH=stub_driver, PATH="/absent")
     assert process.returncode == 0

@@ -1,7 +1,6 @@
 """The demo, and the Python examples in the README and the docs."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -9,9 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from PIL import Image
 
-from pycudaops.testing.matcher_timings import moved_pair
+from tests.flow.clips import pan, save_video
+from tests.processes import environment
 
 pytestmark = pytest.mark.slow
 
@@ -21,20 +20,10 @@ PAGES.remove(NEW_OPERATOR := ROOT / "docs/new-operator.md")
 
 
 def follow_the_shell_example(text, folder):
-    """Without ffmpeg, its line is left out, and the frames are put there instead."""
     (script,) = re.findall(r"```sh\n(.*?)```", text, re.DOTALL)
-    (folder / "source").mkdir()
-    for number, frame in enumerate(moved_pair(64, 48, (4, 2)), 1):
-        Image.fromarray(frame).save(folder / f"source/{number:06}.ppm")
-    if shutil.which("ffmpeg"):
-        script = "ffmpeg -i source/%06d.ppm video.mp4\n" + script
-    else:
-        script = re.sub("ffmpeg .*", "cp source/* frames", script)
+    save_video(folder / "video.mp4", pan(2))
     program = 'pycudaops() { "$0" -m pycudaops "$@"; }\n' + script
-    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
-    subprocess.run(
-        ["bash", "-ec", program, sys.executable], cwd=folder, env=variables, stdin=subprocess.DEVNULL, check=True
-    )
+    subprocess.run(["bash", "-ec", program, sys.executable], cwd=folder, env=environment(), check=True)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -86,7 +75,7 @@ def test_a_built_in_layer_is_three_files_and_two_lines(python, gpu_name, tmp_pat
     (tmp_path / "pycudaops/testing/declarations/soft_clip.py").write_text(declaration)
     lines = re.findall(r"^    (from pycudaops.layers.*|.*_built_in.*)$", NEW_OPERATOR.read_text(), re.MULTILINE)
     for name, line in zip(("pycudaops/__init__.py", "pycudaops/interop/torch/__init__.py"), lines, strict=True):
-        (tmp_path / name).write_text((tmp_path / name).read_text().replace("\n__all__", f"\n{line}\n__all__"))
+        (tmp_path / name).write_text((tmp_path / name).read_text().replace("\n__all__", f"\n{line}\n__all__", 1))
 
     assert passed_cases(python, gpu_name, "SoftClip", tmp_path) == 12
     program = """

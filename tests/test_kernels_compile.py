@@ -1,5 +1,9 @@
-"""nvcc compiles every value of every macro, and every file for each architecture, with warnings as errors."""
+"""nvcc compiles every value of every macro, and every file for each architecture, with warnings as errors.
 
+`make oldest-nvcc` names the oldest that we claim in OLDEST_NVCC, and that compiles for a V100 too.
+"""
+
+import os
 import re
 import subprocess
 from itertools import cycle
@@ -11,6 +15,7 @@ import pycudaops
 from pycudaops import Aggregate, GaussianPool, NearestUpsample, RadialMask
 from pycudaops.core.source import KERNEL_FOLDER, header_folders
 from pycudaops.extend import stopwatch
+from pycudaops.layers.resize import Enlarge, Side
 from pycudaops.runtime import cache, compiler, toolkit
 from pycudaops.testing.declarations import all_declarations
 from pycudaops.testing.emulator import LIMITS
@@ -20,8 +25,10 @@ ARCHITECTURES = (75, 80, 90, 100)
 
 
 def plans_that_no_small_case_reaches():
-    for layer in (GaussianPool(3, 2, layout="NHWC"), GaussianPool(17), NearestUpsample()):
+    pools = GaussianPool(3, 2, layout="NHWC"), GaussianPool(17, 1), GaussianPool(17, 9)
+    for layer in (*pools, NearestUpsample()):
         yield from both_plans(layer, (2**20, 64, 64, 64), "float16")
+    yield plan_of(Enlarge(*[Side(96, 2 / 3, False)] * 2, "NCHW"), ((2**20, 64, 64, 64), "float16"))
     yield plan_of(RadialMask(1).op, ((1, 1, 1, 2**32), "float16"), ((1, 1, 2), "float32"))
     yield plan_of(Aggregate(1, pool=False).op, ((1, 1, 2**15, 2**15), "float16"), None)
     yield plan_of(stopwatch._EvictCache(), ((16,), "uint8"))
@@ -66,18 +73,36 @@ FILES = sorted([*KERNEL_FOLDER.rglob("*.cu"), *Path(pycudaops.__file__).parent.g
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 def test_every_kernel_is_reached_and_compiles_without_warnings(path, launches, tmp_path):
     ours = [launch for launch in launches if launch.source.path == path]
-    kernels = re.findall(r"__global__ void (?:__\w+__\(.*?\)\s)?(\w+)", path.read_text())
+    kernels = re.findall(r"__global__ void (?:(?:__\w+__|MAX_REGISTERS)\(.*?\)\s)?(\w+)", path.read_text())
     assert set(kernels) == {launch.kernel for launch in ours}
 
-    sources, nvcc = cover(ours), toolkit.find_nvcc()
+    sources = cover(ours)
+    for _, source, architecture in zip(range(max(len(sources), 4)), cycle(sources), cycle(ARCHITECTURES)):
+        compile_without_warnings(source, toolkit.every_nvcc()[0], architecture, tmp_path)
+
+
+@pytest.mark.skipif("OLDEST_NVCC" not in os.environ, reason="`make oldest-nvcc` runs this")
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+def test_the_oldest_nvcc_compiles(path, launches, tmp_path):
+    nvcc, most = Path(os.environ["OLDEST_NVCC"]), int(os.environ.get("VARIANTS") or 10**6)
+    assert toolkit.nvcc_version(nvcc).startswith("{}.{}.".format(*toolkit.LEAST_VERSION))
+    sources = cover([launch for launch in launches if launch.source.path == path])
+    jobs = [job for source, newer in zip(sources, cycle((80, 90))) for job in ((source, 70), (source, newer))]
+    for source, architecture in jobs[:most]:
+        compile_without_warnings(source, nvcc, architecture, tmp_path)
+
+
+def compile_without_warnings(source, nvcc, architecture, folder):
     options = [compiler.STANDARD, "--cubin", "-Werror=all-warnings", *(f"-I{f}" for f in header_folders(KERNEL_FOLDER))]
+    options += [f"-ccbin={host}"] if (host := toolkit.conda_compiler(nvcc)) else []
 
     def build():
-        (tmp_path / "main.cu").write_text(source.text)
+        (folder / "main.cu").write_text(source.text)
         command = [nvcc, *options, f"-arch=sm_{architecture}", "main.cu"]
-        process = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        assert (process.returncode, process.stdout + process.stderr) == (0, ""), (architecture, str(source))
+        process = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        assert (process.returncode, process.stdout + process.stderr) == (0, ""), (
+            f"sm_{architecture} {source}\n{process.stderr}"
+        )
         return cache.Binary(b"", "", {})
 
-    for _, source, architecture in zip(range(max(len(sources), 4)), cycle(sources), cycle(ARCHITECTURES)):
-        cache.cached(source, nvcc, ("compiles without warnings", architecture), build)
+    cache.cached(source, nvcc, ("compiles without warnings", architecture), build)

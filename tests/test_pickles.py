@@ -31,6 +31,7 @@ STORED = {
     "MergeMatches-0.1.0": MergeMatches(2, 3),
     "RadialMask-0.1.0": RadialMask(2.5, strength=0.75),
     "Argsort-0.1.0": Argsort(5, descending=True),
+    "Argsort-0.2.0": Argsort(3, axis=0, index_type="int64"),
     "GaussianPool-0.1.0": GaussianPool(
         (3, 4),
         (2, 1),

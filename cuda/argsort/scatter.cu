@@ -80,10 +80,6 @@ struct Bins {
     Divisor segments, tiles;
 };
 
-extern "C" __global__ void empty_bins(unsigned* sizes, size_t count) {
-    if (const size_t i = size_t(blockIdx.x) * blockDim.x + threadIdx.x; i < count) sizes[i] = 0;
-}
-
 // A block owns a tile of a row's entries. With GROUPED it groups them by bin in shared memory, so that it claims room
 // in each bin once and writes adjacent entries together. That is pointless once there are as many bins as entries.
 extern "C" __global__ void __launch_bounds__(BIN_THREADS)

@@ -1,37 +1,17 @@
 // Picks the first k of each tile of each row, without sorting, and writes them in their old order.
 //
-// A block holds a tile's keys in registers, and finds the k-th a byte at a time, from the highest. What it writes is a
-// shorter row of candidates with the same first k, so the plan repeats this until the row is short enough to sort.
-#include "sorting.cuh"
-
-// The keys whose bits from `shift` up are below those of `prefix` are wanted, and the first `ties` of those with equal.
-struct Threshold {
-    Key prefix;
-    int shift;
-    unsigned ties;
-};
+// A block holds a tile's keys in registers, and finds the k-th. What it writes is a shorter row of candidates with the
+// same first k, so the plan repeats this until the row is short enough to sort.
+#include "threshold.cuh"
 
 // `tables` holds zeros, kDigits of them for each byte of a key.
 __device__ __forceinline__ Threshold find_threshold(const Key (&keys)[ITEMS], unsigned k, unsigned* tables) {
-    Threshold t{0, kKeyBits - 8, k};
 #pragma unroll 1
-    for (;; t.shift -= 8, tables += kDigits) {
+    for (Threshold t{k};; tables += kDigits) {
 #pragma unroll
-        for (int i = 0; i < ITEMS; i++)
-            if (const Key digit = (keys[i] ^ t.prefix) >> t.shift; digit < kDigits) atomicAdd(tables + digit, 1u);
+        for (int i = 0; i < ITEMS; i++) t.count(keys[i], tables);
         __syncthreads();
-
-        // Every warp finds the digit for itself, which saves a barrier.
-        const PerDigit starts = PerDigit::read(tables).starts();
-        unsigned digit = 0, start = 0;
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            if (starts.at[i] < t.ties) digit = 8 * lane() + i, start = starts.at[i];
-        const int holder = __popc(__ballot_sync(kWholeWarp, starts.at[0] < t.ties)) - 1;
-        digit = __shfl_sync(kWholeWarp, digit, holder);
-        t.ties -= __shfl_sync(kWholeWarp, start, holder);
-        t.prefix |= Key(digit) << t.shift;
-        if (t.shift == 0 || tables[digit] == t.ties) return t;
+        if (t.narrow(tables)) return t;  // Every warp finds the digit for itself, which saves a barrier.
     }
 }
 
@@ -64,7 +44,7 @@ select_first(const Raw* __restrict__ in, const int* __restrict__ in_indices, Raw
     const Threshold t = find_threshold(keys, k, tables);
 
     // Lane i takes over the 32 adjacent items that were item i of its warp, and lists the chosen ones.
-    const Key last_tie = t.prefix | ((Key(1) << t.shift) - 1);
+    const Key last_tie = t.last_tie();
 #pragma unroll
     for (int i = 0; i < ITEMS; i++) {
         const uint2 vote{__ballot_sync(kWholeWarp, keys[i] < t.prefix), __ballot_sync(kWholeWarp, keys[i] <= last_tie)};

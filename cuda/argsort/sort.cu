@@ -4,6 +4,23 @@
 // the row holds candidates from select.cu, the index that came with it.
 #include "sorting.cuh"
 
+// With STRIDED, the arrays are (outer, width, inner), so the items of a row are `inner` apart, and `in_indices` is null.
+struct RowLayout {
+    Divisor inner;
+
+    __device__ __forceinline__ unsigned step() const { return STRIDED ? inner.value : 1; }
+
+    // Returns the elements from the start of row `first` to that of the row `later` rows after it.
+    __device__ __forceinline__ unsigned distance(size_t first, unsigned later, unsigned width) const {
+        return STRIDED ? start(first + later, width) - start(first, width) : later * width;
+    }
+    __device__ __forceinline__ size_t start(size_t row, unsigned width) const {
+        if (!STRIDED) return row * width;
+        const auto [outer, column] = divmod(unsigned(row), inner);
+        return size_t(outer) * width * step() + column;
+    }
+};
+
 #ifdef LANES
 
 constexpr int kPadded = LANES * ITEMS, kRowsInWarp = 32 / LANES;
@@ -60,11 +77,11 @@ __device__ __forceinline__ void sort(Entry (&entries)[ITEMS]) {
 // The row of this lane. Places past its end are padding.
 struct LaneRow {
     const Raw* in;
-    unsigned width;
+    unsigned width, step;
 
     static __device__ __forceinline__ unsigned position(int i) { return i * LANES + lane() % LANES; }
     __device__ __forceinline__ Key key(unsigned position) const {
-        const Key key = key_of(position < width ? in[position] : 0);
+        const Key key = key_of(position < width ? in[position * step] : 0);
         return position < width ? key : kLastKey;
     }
 };
@@ -120,14 +137,14 @@ __device__ __forceinline__ bool sort_short_keys(const LaneRow& row, Order& order
 
 // LANES lanes own a row, with ITEMS entries each in registers. Both are powers of two.
 extern "C" __global__ void sort_in_warp(const Raw* __restrict__ in, const int* __restrict__ in_indices,
-                                        Raw* __restrict__ values, int* __restrict__ indices, size_t rows,
-                                        unsigned width, Divisor k) {
+                                        Raw* __restrict__ values, INDEX* __restrict__ indices, size_t rows,
+                                        unsigned width, Divisor k, RowLayout layout) {
     const size_t first_row = (size_t(blockIdx.x) * blockDim.x + threadIdx.x) / 32 * kRowsInWarp;
     if (first_row >= rows) return;
     const unsigned own_rows = min(rows - first_row, size_t(kRowsInWarp)), own_row = lane() / LANES;
-    in += first_row * width;
+    in += layout.start(first_row, width);
 
-    const LaneRow row{in + own_row * width, own_row < own_rows ? width : 0};
+    const LaneRow row{in + layout.distance(first_row, own_row, width), own_row < own_rows ? width : 0, layout.step()};
     Order own;
 #if SHORT_KEYS
     if (!sort_short_keys(row, own))
@@ -140,16 +157,18 @@ extern "C" __global__ void sort_in_warp(const Raw* __restrict__ in, const int* _
     store_shared<ITEMS>(order + lane() * ITEMS, reinterpret<Bits<unsigned char, ITEMS>>(own));
     __syncwarp();
 
-    const size_t first_result = first_row * k.value;
+    const size_t first_result = layout.start(first_row, k.value);
 #pragma unroll
     for (int i = 0; i < ITEMS; i++) {
         const unsigned result = i * 32 + lane();
         unsigned r = kRowsInWarp > 1 ? result : result >= k.value;
         const unsigned place = kRowsInWarp > 1 ? divmod_in_place(r, k) : result;
         if (r >= own_rows) break;
-        const unsigned position = order[r * kPadded + place], from = r * width + position;
-        values[first_result + result] = in[from];
-        indices[first_result + result] = in_indices ? in_indices[first_row * width + from] : position;
+        const unsigned position = order[r * kPadded + place];
+        const unsigned from = layout.distance(first_row, r, width) + position * layout.step();
+        const size_t to = first_result + (STRIDED ? layout.distance(first_row, r, k.value) + place * layout.step() : result);
+        values[to] = in[from];
+        indices[to] = in_indices ? in_indices[first_row * width + from] : position;
     }
 }
 
@@ -159,15 +178,15 @@ extern "C" __global__ void sort_in_warp(const Raw* __restrict__ in, const int* _
 // under the 16 bits of its key that are being sorted. The next 16 are looked up by position, in the same shared memory.
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
 sort_in_block(const Raw* __restrict__ in, const int* __restrict__ in_indices, Raw* __restrict__ values,
-              int* __restrict__ indices, unsigned width, unsigned k) {
+              INDEX* __restrict__ indices, unsigned width, unsigned k, RowLayout layout) {
     extern __shared__ uint4 shared_memory[];
     unsigned* const tables = reinterpret_cast<unsigned*>(shared_memory);
     unsigned* const tile = tables + (1 + blockDim.x / 32) * kDigits;
-    const int first = first_position(ITEMS), left = width - first;
-    in += size_t(blockIdx.x) * width + first;
+    const int first = first_position(ITEMS), left = width - first, step = layout.step();
+    in += layout.start(blockIdx.x, width) + first * step;
 
     const auto key_part = [&](int i, int shift) {
-        const Key key = key_of(32 * i < left ? in[32 * i] : 0);
+        const Key key = key_of(32 * i < left ? in[32 * i * step] : 0);
         return unsigned((32 * i < left ? key : kLastKey) >> shift) << 16;
     };
 
@@ -187,7 +206,7 @@ sort_in_block(const Raw* __restrict__ in, const int* __restrict__ in_indices, Ra
         }
         rank_by_digit<ITEMS>(tables, 0x4442 + shift / 8 % 2,
                              [&](int i, unsigned byte) { return __byte_perm(entries[i], 0, byte); },
-                             [&](int i, unsigned position) { tile[position] = entries[i]; });
+                             [&](int i, unsigned position) { tile[position] = entries[i]; }, [](unsigned) {});
         __syncthreads();
 #pragma unroll
         for (int i = 0; i < ITEMS; i++) entries[i] = tile[first + 32 * i];
@@ -197,15 +216,16 @@ sort_in_block(const Raw* __restrict__ in, const int* __restrict__ in_indices, Ra
     __syncthreads();
 #pragma unroll 8
     for (int i = 0; i < ITEMS; i++)
-        if (32 * i < left) row[first + 32 * i] = in[32 * i];
+        if (32 * i < left) row[first + 32 * i] = in[32 * i * step];
     __syncthreads();
-    values += size_t(blockIdx.x) * k + first, indices += size_t(blockIdx.x) * k + first;
+    const size_t first_result = layout.start(blockIdx.x, k) + first * step;
+    values += first_result, indices += first_result;
 #pragma unroll
     for (int i = 0; i < ITEMS; i++) {
         if (32 * i >= int(k) - first) break;
         const unsigned position = entries[i] & 0xffff;
-        values[32 * i] = row[position];
-        indices[32 * i] = in_indices ? in_indices[size_t(blockIdx.x) * width + position] : position;
+        values[32 * i * step] = row[position];
+        indices[32 * i * step] = in_indices ? in_indices[size_t(blockIdx.x) * width + position] : position;
     }
 }
 

@@ -1,115 +1,147 @@
-// One pass of a radix sort of rows that are too wide for a block: a stable sort by the byte at `shift`.
+// A radix sort of rows that many blocks share, which reads each pass once (Adinets and Merrill's Onesweep).
 //
-// A block owns a tile of a row. count_digits counts each tile's digits, sum_counts turns those into the counts of all
-// earlier tiles, and move_by_digit then knows where each item goes. Counts are (rows, digits, tiles).
-//
-// A null `in_indices` stands for 0, 1, 2, ... With GATHER only indices move between passes, and `in` is always the
-// layer's input: that is slower, but needs no room for values when the results are too short to lend any.
-#include "sorting.cuh"
+// count_digits counts the digits of every pass in one reading. Then move_by_digit runs once for each byte, from the
+// lowest: a stable sort by that byte, in which a block owns a tile of a row. Between passes the arrays hold keys.
+#include "stretch.cuh"
+
+extern __shared__ uint4 shared_memory[];
+
+// `totals` is (rows, bytes, digits), and holds zeros at first. There are COPIES of each counter, which keeps the lanes
+// of a warp in different banks. Two bytes share a word, so a block may see at most 65,535 * COPIES items.
+extern "C" __global__ void __launch_bounds__(1024)
+count_digits(const Raw* __restrict__ in, unsigned* __restrict__ totals, Stretches stretches) {
+    constexpr int kWords = (sizeof(Raw) + 1) / 2 * kDigits;
+    unsigned* const counters = reinterpret_cast<unsigned*>(shared_memory);
+    for (unsigned i = threadIdx.x; i < kWords * COPIES / 4; i += blockDim.x) shared_memory[i] = uint4{};
+    __syncthreads();
+    const Stretch stretch(stretches);
+    stretch.walk(in, stretches.width, [&](Raw value, unsigned, bool is_real) {
+        const Key key = key_of(value);
+#pragma unroll
+        for (int byte = 0; byte < sizeof(Raw); byte++) {
+            const unsigned word = byte / 2 * kDigits + digit_of(key, byte);
+            if (is_real) atomicAdd(counters + word * COPIES + lane() % COPIES, 1u << byte % 2 * 16);
+        }
+    });
+    __syncthreads();
+    for (unsigned i = threadIdx.x; i < sizeof(Raw) * kDigits; i += blockDim.x) {
+        const unsigned byte = i / kDigits, word = byte / 2 * kDigits + i % kDigits;
+        unsigned count = 0;
+#pragma unroll
+        for (int copy = 0; copy < COPIES; copy++)
+            count += counters[word * COPIES + (copy + lane()) % COPIES] >> byte % 2 * 16 & 0xffff;
+        if (count) atomicAdd(totals + size_t(stretch.row) * sizeof(Raw) * kDigits + i, count);
+    }
+}
+
+// Each of a block's first kDigits threads gets the sum of the counts of the digits below its own number.
+__device__ __forceinline__ unsigned start_of_own_digit(const unsigned* counts) {
+    unsigned in_lower_warps = 0;
+    for (unsigned digit = lane(); digit < threadIdx.x; digit += 32) in_lower_warps += counts[digit];
+    return sum_of_all_lanes(in_lower_warps) + sum_of_lower_lanes(counts[threadIdx.x]);
+}
+
+// A tile reports on each digit in one word, which is 0 at first. It is soon 1 + the tile's count of that digit, and
+// later kIsEnd + the place in the row that follows the tile's last item with it.
+constexpr unsigned kIsEnd = 1u << 31;
+
+// Returns the place of a tile's first item with a digit, from the reports of the `earlier` tiles before `report`.
+// This is decoupled look-back: it adds up counts until it meets an end, so no tile waits for a chain of others.
+__device__ __forceinline__ unsigned look_back(const volatile unsigned* report, unsigned earlier) {
+    for (unsigned sum = 0;; report -= LOOK_BACK * kDigits, earlier -= LOOK_BACK) {
+        unsigned seen[LOOK_BACK];
+#pragma unroll
+        for (int i = 0; i < LOOK_BACK; i++) seen[i] = i < earlier ? report[-(i + 1) * kDigits] : 0;
+#pragma unroll
+        for (int i = 0; i < LOOK_BACK; i++) {
+            while (!seen[i]) seen[i] = report[-(i + 1) * kDigits];
+            if (seen[i] & kIsEnd) return sum + seen[i] - kIsEnd;
+            sum += seen[i] - 1;
+        }
+    }
+}
 
 struct Pass {
-    unsigned width, shift;
-    Divisor tiles;
+    unsigned width, byte;
+    Divisor tiles;  // in a row
+    const unsigned* totals;
+    unsigned* reports;  // (rows, tiles, digits)
+    unsigned* tickets;  // the tiles that have been taken
 };
 
-__device__ __forceinline__ unsigned digit_of(Raw value, unsigned shift) { return key_of(value) >> shift & 255; }
-
-// The items of this block's tile. Past the row's end they have the last digit, and so stay at the end.
-struct RowTile {
-    unsigned row, number, count;
-    Raw values[ITEMS];
-    int indices[ITEMS];
-
-    __device__ __forceinline__ RowTile(const Raw* in, const int* in_indices, const Pass& pass) : row(blockIdx.x) {
-        number = divmod_in_place(row, pass.tiles);
-        const unsigned start = number * ITEMS * THREADS, first = start + first_position(ITEMS);
-        count = min(pass.width - start, unsigned(ITEMS * THREADS));
-        const size_t row_start = size_t(row) * pass.width;
-#pragma unroll
-        for (int i = 0; i < ITEMS; i++) {
-            indices[i] = in_indices && real(i) ? (in_indices + row_start + first)[32 * i] : first + 32 * i;
-            values[i] = !real(i) ? 0 : GATHER ? in[row_start + indices[i]] : (in + row_start + first)[32 * i];
-        }
-    }
-    __device__ __forceinline__ bool real(int i) const { return 32 * i < int(count) - first_position(ITEMS); }
-    __device__ __forceinline__ size_t counter(unsigned digit, const Pass& pass) const {
-        return (size_t(row) * kDigits + digit) * pass.tiles.value + number;
-    }
+// What only the last pass needs. Where a key stands for several values, it fetches the value from the layer's input.
+struct Finish {
+    INDEX* indices;
+    const Raw* x;
+    unsigned x_width;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-count_digits(const Raw* __restrict__ in, const int* __restrict__ in_indices, unsigned* __restrict__ counts, Pass pass) {
-    extern __shared__ uint4 shared_memory[];
-    unsigned* const table = reinterpret_cast<unsigned*>(shared_memory);
-    const RowTile tile(in, in_indices, pass);
-    if (threadIdx.x < kDigits) table[threadIdx.x] = 0;
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < ITEMS; i++)
-        if (tile.real(i)) atomicAdd(table + digit_of(tile.values[i], pass.shift), 1u);
-    __syncthreads();
-    if (threadIdx.x < kDigits) counts[tile.counter(threadIdx.x, pass)] = table[threadIdx.x];
-}
-
-// A warp owns one digit of one row.
-extern "C" __global__ void sum_counts(unsigned* __restrict__ counts, unsigned* __restrict__ totals, unsigned tiles) {
-    constexpr int kBatch = 8;
-    const size_t line = (size_t(blockIdx.x) * blockDim.x + threadIdx.x) / 32;
-    counts += line * tiles;
-    unsigned total = 0;
-    for (unsigned first = 0; first < tiles; first += 32 * kBatch) {
-        unsigned batch[kBatch];
-#pragma unroll
-        for (int i = 0; i < kBatch; i++)
-            batch[i] = first + 32 * i + lane() < tiles ? counts[first + 32 * i + lane()] : 0;
-#pragma unroll
-        for (int i = 0; i < kBatch; i++) {
-            if (first + 32 * i >= tiles) break;
-            const unsigned before = total + sum_of_lower_lanes(batch[i]);
-            if (first + 32 * i + lane() < tiles) counts[first + 32 * i + lane()] = before;
-            total = __shfl_sync(kWholeWarp, before + batch[i], 31);
-        }
-    }
-    if (lane() == 0) totals[line] = total;
-}
-
-// The tile is sorted in shared memory first, so that the items of each digit leave together. Only the first `kept` of
-// each row are written, and no values if `out` is null.
-extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
+// The tile is sorted in shared memory first, so that the items of each digit leave together. A null `in_indices` stands
+// for 0, 1, 2, ...
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 move_by_digit(const Raw* __restrict__ in, const int* __restrict__ in_indices, Raw* __restrict__ out,
-              int* __restrict__ out_indices, const unsigned* __restrict__ counts, const unsigned* __restrict__ totals,
-              Pass pass, unsigned kept) {
-    extern __shared__ uint4 shared_memory[];
+              int* __restrict__ out_indices, const Pass pass, const Finish finish) {
+    constexpr unsigned kTile = ITEMS * THREADS;
     unsigned* const shifts = reinterpret_cast<unsigned*>(shared_memory);  // from a place in the tile to one in the row
     unsigned* const tables = shifts + kDigits;
-    int* const indices = reinterpret_cast<int*>(tables + (1 + THREADS / 32) * kDigits);
-    Raw* const values = reinterpret_cast<Raw*>(indices + ITEMS * THREADS);
+    int* const sorted_indices = reinterpret_cast<int*>(tables + (1 + THREADS / 32) * kDigits);
+    Raw* const sorted_keys = reinterpret_cast<Raw*>(sorted_indices + kTile);
 
-    const RowTile tile(in, in_indices, pass);
-    if (threadIdx.x < kDigits) shifts[threadIdx.x] = counts[tile.counter(threadIdx.x, pass)];
-    rank_by_digit<ITEMS>(
-        tables, pass.shift,
-        [&](int i, unsigned shift) { return tile.real(i) ? digit_of(tile.values[i], shift) : kDigits - 1; },
-        [&](int i, unsigned place) { values[place] = tile.values[i], indices[place] = tile.indices[i]; });
-    if (threadIdx.x < 32) {
-        const PerDigit in_row = PerDigit::read(totals + size_t(tile.row) * kDigits).starts();
-        const PerDigit in_tile = PerDigit::read(tables).starts();
-        PerDigit shift = PerDigit::read(shifts);
+    // Tiles are taken in order, whichever blocks start first, so those that this one waits for are already running.
+    if (threadIdx.x == 0) shifts[0] = atomicAdd(pass.tickets, 1u);
+    __syncthreads();
+    const unsigned ticket = shifts[0];
+    const auto [row, tile] = divmod(ticket, pass.tiles);
+    const size_t row_start = size_t(row) * pass.width;
+    const unsigned count = min(pass.width - tile * kTile, kTile), first = tile * kTile + first_position(ITEMS);
+    const int left = count - first_position(ITEMS);
+
+    Key keys[ITEMS];
+    int indices[ITEMS];
 #pragma unroll
-        for (int i = 0; i < 8; i++) shift.at[i] += in_row.at[i] - in_tile.at[i];
-        shift.write_shared(shifts);
+    for (int i = 0; i < ITEMS; i++) keys[i] = 32 * i < left ? (in + row_start + first)[32 * i] : kLastKey;
+#pragma unroll
+    for (int i = 0; i < ITEMS; i++)
+        indices[i] = in_indices && 32 * i < left ? (in_indices + row_start + first)[32 * i] : first + 32 * i;
+    if (pass.byte == 0) {
+#pragma unroll
+        for (int i = 0; i < ITEMS; i++) keys[i] = 32 * i < left ? key_of(keys[i]) : kLastKey;
+    }
+
+    const bool is_first = tile == 0;
+    volatile unsigned* const report = pass.reports + size_t(ticket) * kDigits + threadIdx.x % kDigits;
+    unsigned start = 0;  // in the row, of the items that have this thread's digit
+    if (is_first && threadIdx.x < kDigits)
+        start = start_of_own_digit(pass.totals + (size_t(row) * sizeof(Raw) + pass.byte) * kDigits);
+    rank_by_digit<ITEMS>(
+        tables, pass.byte, [&](int i, unsigned byte) { return digit_of(keys[i], byte); },
+        [&](int i, unsigned place) { sorted_keys[place] = keys[i], sorted_indices[place] = indices[i]; },
+        [&](unsigned items) { *report = is_first ? kIsEnd + start + items : 1 + items; });
+    if (threadIdx.x < kDigits) {
+        if (!is_first) {
+            start = look_back(report, tile);
+            *report = kIsEnd + start + tables[threadIdx.x];
+        }
+        shifts[threadIdx.x] = start - start_of_own_digit(tables);
     }
     __syncthreads();
 
-    const size_t row_start = size_t(tile.row) * kept;
+    // Padding has the last digit, so it is at the tile's end.
+    const auto for_each_item = [&](auto write) {
 #pragma unroll
-    for (int i = 0; i < ITEMS; i++) {
-        const unsigned from = i * THREADS + threadIdx.x;
-        const Raw value = values[from];
-        const unsigned to = from + shifts[digit_of(value, pass.shift)];
-        if (from < tile.count && to < kept) {
-            if (out) out[row_start + to] = value;
-            out_indices[row_start + to] = indices[from];
+        for (int i = 0; i < ITEMS; i++) {
+            const unsigned from = i * THREADS + threadIdx.x;
+            const Key key = sorted_keys[from];
+            const size_t to = row_start + (from + shifts[digit_of(key, pass.byte)]);
+            if (from < count) write(to, key, sorted_indices[from]);
         }
+    };
+    if (pass.byte + 1 < sizeof(Raw)) {
+        for_each_item([&](size_t to, Key key, int index) { out[to] = key, out_indices[to] = index; });
+    } else {
+        const Raw* const x = finish.x + size_t(row) * finish.x_width;
+        for_each_item([&](size_t to, Key key, int index) {
+            out[to] = has_one_value(key) ? value_of(key) : __ldg(x + index), finish.indices[to] = index;
+        });
     }
 }

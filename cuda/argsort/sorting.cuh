@@ -1,4 +1,4 @@
-// What the sorting kernels share: an integer key for each float, and the stable ranking of a block's items by one byte.
+// What the sorting kernels share: an unsigned key for each value, and the stable ranking of a block's items by one byte.
 //
 // Values are only ever moved as bits, so NaN's payload and the sign of zero arrive as they were.
 #pragma once
@@ -9,17 +9,34 @@ using Raw = RAW;  // an unsigned integer of the elements' size
 using Key = decltype(Raw() + 0u);
 
 constexpr int kKeyBits = 8 * sizeof(Raw);
-constexpr Key kLastKey = Raw(~Raw(0));  // for padding: no value has it, nor its top 16 bits
+constexpr Key kLastKey = Raw(~Raw(0));  // for padding, which comes last in a row and so stays behind its equals
 constexpr unsigned kWholeWarp = 0xffffffffu;
 constexpr int kDigits = DIGITS;
 static_assert(kDigits == 256, "a digit is a byte of the key");
 
+constexpr Key kSign = Key(1) << (kKeyBits - 1), kInfinity = INFINITY_BITS;  // 0 for integers
+constexpr Key kIntegerFlip = (SIGNED ? kSign : 0) ^ (DESCENDING ? kLastKey : 0);
+
 // Keys rise in the order of the result. Both zeros have one key, and so do all NaNs, beyond infinity's.
-__device__ __forceinline__ Key key_of(Raw value) {
-    constexpr Key sign = Key(1) << (kKeyBits - 1), infinity = INFINITY_BITS;
-    const Key magnitude = value & (sign - 1);
-    const Key key = magnitude > infinity ? sign + infinity + 1 : value & sign ? sign - magnitude : sign + magnitude;
+__device__ __forceinline__ constexpr Key key_of(Raw value) {
+    if (!kInfinity) return value ^ kIntegerFlip;
+    const Key magnitude = value & (kSign - 1);
+    const Key key = magnitude > kInfinity ? kSign + kInfinity + 1 : value & kSign ? kSign - magnitude : kSign + magnitude;
     return DESCENDING ? Raw(-key) : key;
+}
+
+__device__ __forceinline__ bool has_one_value(Key key) {
+    return !kInfinity || (key != key_of(0) && key != key_of(Raw(kInfinity + 1)));
+}
+
+__device__ __forceinline__ Raw value_of(Key key) {
+    if (!kInfinity) return key ^ kIntegerFlip;
+    const Key rising = DESCENDING ? Raw(-key) : key;
+    return rising >= kSign ? rising - kSign : kSign | (kSign - rising);
+}
+
+__device__ __forceinline__ unsigned digit_of(Key key, unsigned byte) {
+    return sizeof key == 4 ? __byte_perm(key, 0, 0x4440 + byte) : key >> 8 * byte & 255;
 }
 
 __device__ __forceinline__ unsigned lane() { return threadIdx.x % 32; }
@@ -37,6 +54,12 @@ __device__ __forceinline__ unsigned sum_of_lower_lanes(unsigned value) {
         if (lane() >= step) sum += lower;
     }
     return sum - value;
+}
+
+__device__ __forceinline__ unsigned sum_of_all_lanes(unsigned value) {
+#pragma unroll
+    for (int flip = 16; flip; flip /= 2) value += __shfl_xor_sync(kWholeWarp, value, flip);
+    return value;
 }
 
 // One number for each digit, spread over a warp: a lane has eight adjacent digits.
@@ -81,9 +104,10 @@ __device__ __forceinline__ unsigned lanes_with(unsigned digit) {
     for (int bit = 0; bit < 8; bit++) {
 #ifdef __CUDA_ARCH__
         // Logic is the busiest unit, so a multiplication does the "not", by a -1 that the compiler cannot see.
-        asm volatile("{ .reg .pred set; and.b32 %0, %1, %2; setp.ne.u32 set, %0, 0;"
-                     "vote.sync.ballot.b32 %0, set, 0xffffffff; @!set mad.lo.u32 %0, %0, %3, %3; }"
-                     : "=&r"(agree[bit]) : "r"(digit), "r"(1u << bit), "r"(-gridDim.y));
+        asm volatile("{ .reg .pred set; .reg .b32 votes; and.b32 votes, %1, %2; setp.ne.u32 set, votes, 0;"
+                     "vote.sync.ballot.b32 votes, set, 0xffffffff; @!set mad.lo.u32 votes, votes, %3, %3;"
+                     "mov.b32 %0, votes; }"
+                     : "=r"(agree[bit]) : "r"(digit), "r"(1u << bit), "r"(-gridDim.y));
 #else
         agree[bit] = __ballot_sync(kWholeWarp, digit >> bit & 1) ^ (digit >> bit & 1 ? 0 : kWholeWarp);
 #endif
@@ -93,9 +117,11 @@ __device__ __forceinline__ unsigned lanes_with(unsigned digit) {
 
 // Calls place(i, position) with the place of each of a thread's items in a stable sort of the tile by
 // digit_of(i, selector). `tables` has one of kDigits numbers for each warp, after one in which this leaves the count
-// of each digit. Every thread has passed a barrier by the first call of `place`.
-template <int Items, class DigitOf, class Place>
-__device__ __forceinline__ void rank_by_digit(unsigned* tables, unsigned selector, DigitOf digit_of, Place place) {
+// of each digit. The thread that works out a count calls counted(count) at once. Every thread has passed a barrier by
+// the first call of `place`.
+template <int Items, class DigitOf, class Place, class Counted>
+__device__ __forceinline__ void rank_by_digit(unsigned* tables, unsigned selector, DigitOf digit_of, Place place,
+                                              Counted counted) {
     unsigned* const own = tables + (1 + threadIdx.x / 32) * kDigits;
     PerDigit{}.write_shared(own);
     __syncwarp();
@@ -110,7 +136,7 @@ __device__ __forceinline__ void rank_by_digit(unsigned* tables, unsigned selecto
             const unsigned count = tables[warp * kDigits + digit];
             tables[warp * kDigits + digit] = sum, sum += count;
         }
-        tables[digit] = sum;
+        tables[digit] = sum, counted(sum);
     }
     __syncthreads();
 

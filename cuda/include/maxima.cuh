@@ -17,7 +17,11 @@ __device__ __forceinline__ bool beats(Accumulator value, Accumulator best) {
 // If NaN loses, the result is NaN only when both are.
 template <Nan nan, class Element>
 __device__ __forceinline__ Element greater(Element a, Element b) {
+#if defined(__CUDACC__) && __CUDA_ARCH__ < 800  // Before nvcc 12.2, these cards lack `__hmax`.
+    if constexpr (sizeof a == 2) a = greater<nan>(float(a), float(b));
+#else
     if constexpr (sizeof a == 2) a = nan == Nan::wins ? __hmax_nan(a, b) : __hmax(a, b);
+#endif
     else if constexpr (nan == Nan::loses) a = fmax(a, b);
 #if __CUDA_ARCH__ >= 800
     else if constexpr (sizeof a == 4) asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

@@ -130,7 +130,7 @@ __device__ __forceinline__ void write_sums(Terms sums, const Stop& stop, T* cell
     }
 }
 
-extern "C" __global__ void __maxnreg__(REGISTERS)
+extern "C" __global__ void MAX_REGISTERS(REGISTERS)
 aggregate_walk(const T* __restrict__ in, const float* __restrict__ weights, T* __restrict__ out, Blend<T> blend,
                Accumulator norm, const __grid_constant__ Level level, const Walk walk) {
     extern __shared__ uint4 shared_memory[];

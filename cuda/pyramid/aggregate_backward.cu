@@ -7,7 +7,7 @@
 #include "averaging.cuh"
 #include "bands.cuh"
 
-extern "C" __global__ void __maxnreg__(REGISTERS)
+extern "C" __global__ void MAX_REGISTERS(REGISTERS)
 aggregate_backward_bands(const T* __restrict__ dupper, const T* __restrict__ lower, const float* __restrict__ weights,
                          T* __restrict__ out, Blend<T> blend, Accumulator norm, int* masked, int looking,
                          const __grid_constant__ Level level, const __grid_constant__ Bands bands) {

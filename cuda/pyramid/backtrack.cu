@@ -7,7 +7,7 @@
 using T = ELEMENT;
 using Accumulator = AccumulatorOf<T>;
 
-extern "C" __global__ void __maxnreg__(REGISTERS)
+extern "C" __global__ void MAX_REGISTERS(REGISTERS)
 backtrack_bands(const T* __restrict__ upper, T* lower, int margin, const __grid_constant__ Level level,
                 const __grid_constant__ Bands bands) {
     extern __shared__ uint4 shared_memory[];

@@ -7,6 +7,13 @@
 #include "index.cuh"
 #include "maxima.cuh"
 
+// Before nvcc 12.4, the only way to limit a kernel's registers is to promise it the block that they would allow.
+#if defined(__CUDACC__) && __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 4
+#define MAX_REGISTERS(count) __launch_bounds__((count) <= 64 ? 1024 : 65536 / (count) / 128 * 128)
+#else
+#define MAX_REGISTERS(count) __maxnreg__(count)
+#endif
+
 // What a thread reads in place of a cell that does not exist, to save a test on each load.
 __device__ double kZero = 0;
 

@@ -10,6 +10,7 @@ from pycudaops import __version__
 from pycudaops.cli.checks import bench, selftest
 from pycudaops.cli.common import printable, runnable, say
 from pycudaops.cli.deepmatching import deepmatching
+from pycudaops.cli.flow import flow
 from pycudaops.cli.match import match
 from pycudaops.cli.new import new
 
@@ -30,7 +31,7 @@ class _Program(click.Group):
             raise
 
 
-@click.group(cls=_Program, commands=[bench, deepmatching, match, new, selftest])
+@click.group(cls=_Program, commands=[bench, deepmatching, flow, match, new, selftest])
 @click.version_option(__version__)
 def main() -> None:
     """GPU layers on PyCUDA that run at the speed of the card's memory."""
@@ -38,7 +39,7 @@ def main() -> None:
 
 @main.command()
 def info() -> None:
-    """Show the card, driver, nvcc, PyCUDA and cache, and how to get whatever is missing."""
+    """Show the card, driver, nvcc, PyCUDA and cache, whether they work together, and if not, what to get."""
     from pycudaops.runtime.survey import survey
 
     for part, finding in survey().items():
@@ -47,9 +48,9 @@ def info() -> None:
 
 @main.command("setup-gpu")
 def setup_gpu() -> None:
-    """Install nvcc and build PyCUDA in this environment.
+    """Build PyCUDA in this environment, and install nvcc if need be.
 
-    It needs g++, Python's headers and NVIDIA's driver 580 or later, but no CUDA toolkit.
+    It needs g++, Python's headers and NVIDIA's driver. A driver before 580, or a V100, also needs a CUDA 12 toolkit.
     """
     from pycudaops.runtime.install import install_pycuda
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import click
 
 from pycudaops.cli.common import CannotRun, progress_bar, runnable, say
+from pycudaops.runtime import cards
 
 if TYPE_CHECKING:
     from pycudaops.extend import Declaration
@@ -58,14 +59,23 @@ def _declarations(names: tuple[str, ...]) -> list["Declaration"]:
     "--random", "count", type=click.IntRange(0), default=0, help="Run this many random cases of each instead."
 )
 @click.option("--seed", type=click.IntRange(0), default=0, help="The seed of the first random case.")
+@click.option(
+    "--as-card",
+    type=click.Choice(list(cards.OLDER_CARDS), case_sensitive=False),
+    help="Run an older card's plans and PTX on this one.",
+)
 @_json_option
-def selftest(layers: tuple[str, ...], emulate: bool, count: int, seed: int, as_json: bool) -> None:
+def selftest(layers: tuple[str, ...], emulate: bool, count: int, seed: int, as_card: str | None, as_json: bool) -> None:
     """Check kernels against their NumPy references: ours, or those that a file of yours declares.
 
     Exits 0 on a pass, 1 on a mismatch, and 3 if it cannot run.
     """
     from pycudaops.testing.selftest import check_layer
 
+    if as_card and emulate:
+        raise click.UsageError("--as-card needs a GPU, so it cannot go with --emulate")
+    if as_card:
+        cards.imitated = cards.OLDER_CARDS[as_card]
     with runnable(), progress_bar() as progress:
         seeds = range(seed, seed + count)
         outcomes = [check_layer(declaration, emulate, progress.track, seeds) for declaration in _declarations(layers)]
@@ -127,6 +137,8 @@ def _print_report(report: "Report") -> None:
 def bench(layers: tuple[str, ...], as_json: bool, plot: Path | None, no_peers: bool) -> None:
     """Time our layers, or those that a file of yours declares, beside the copy floor and any PyTorch.
 
+    LAYER may also be Everyday, for calls as people write them, or FirstCalls, for the time to compile.
+
     Exits 1 if a result is wrong, and 3 if it cannot run.
     """
     from pycudaops.testing import benchmark
@@ -134,17 +146,19 @@ def bench(layers: tuple[str, ...], as_json: bool, plot: Path | None, no_peers: b
 
     try:
         with runnable(), progress_bar() as progress:
-            declarations = _declarations(layers)
+            tables = [name for name in benchmark.TABLES if name in layers or not layers]
+            others = tuple(name for name in layers if name not in tables)
+            declarations = _declarations(others) if others or not layers else []
             if plot and not any(next(iter(declaration.benchmarks()), None) for declaration in declarations):
                 cause = f"the chart is of shares of the floor, and {' or '.join(layers)} has none"
                 raise click.BadParameter(cause, param_hint="--plot")
-            report = benchmark.run(declarations, progress.track, peers=not no_peers)
+            report = benchmark.run(declarations, progress.track, peers=not no_peers, tables=tables)
     except Mismatch as error:
         raise click.ClickException(str(error)) from error
     if as_json:
         fields = dataclasses.asdict(report)
-        tables = {name.lower(): rows for name, rows in fields.pop("tables").items()}
-        say(json.dumps({**fields, "matcher": [], **tables}, indent=2))  # Scripts may count on that key.
+        measured = {name.lower(): rows for name, rows in fields.pop("tables").items()}
+        say(json.dumps({**fields, "matcher": [], **measured}, indent=2))  # Scripts may count on that key.
     else:
         _print_report(report)
     if plot:

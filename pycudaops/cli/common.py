@@ -28,7 +28,7 @@ class CannotRun(click.ClickException):
 def runnable() -> Iterator[None]:
     try:
         yield
-    except Error as error:
+    except (Error, ModuleNotFoundError) as error:
         raise CannotRun(str(error)) from error
 
 

@@ -1,20 +1,15 @@
 """`pycudaops match`: one pair of images, or a list of them."""
 
-import time
-from collections.abc import Iterator
-from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from pycudaops.cli.common import PATH, CannotRun, matching_files, printable, progress_bar, warn
+from pycudaops.cli.batches import Tally
+from pycudaops.cli.common import PATH, matching_files, warn
 
 if TYPE_CHECKING:
-    from pycudaops.files.batch import Outcome
     from pycudaops.matching import Matcher
-
-_INTERRUPTED = 130
 
 
 def _downscale(text: str) -> int | str:
@@ -47,44 +42,15 @@ def _match_pair(matcher: "Matcher", a: Path, b: Path, paths: tuple[Path, ...]) -
 
 
 def _match_list(matcher: "Matcher", path: Path, overwrite: bool, scheduler: str | None) -> None:
-    from pycudaops.files import batch, pair_list
+    from pycudaops.files import outputs, pair_list
+    from pycudaops.files.match_job import MatchJob
 
-    listed, start = pair_list.read(path, warn), time.perf_counter()
+    listed = pair_list.read(path, warn)
     pairs = [pair for pair in listed if overwrite or not pair.is_done]
-    if scheduler is None:
-        outcomes = batch.run(matcher, pairs)
-    else:
-        try:
-            from pycudaops.files import cluster
-        except ModuleNotFoundError as error:
-            raise CannotRun(str(error)) from error
-        outcomes = cluster.run(matcher, pairs, scheduler, warn)
-    finished: list[Outcome] = []
-    try:
-        with closing(outcomes):
-            _follow(outcomes, len(pairs), finished)
-        batch.remove_drafts(listed)
-    except KeyboardInterrupt:
-        raise SystemExit(_INTERRUPTED) from None
-    finally:
-        _summarise(finished, len(listed) - len(pairs), len(pairs) - len(finished), time.perf_counter() - start)
-    raise SystemExit(int(any(outcome.failure for outcome in finished)))
-
-
-def _follow(outcomes: "Iterator[Outcome]", count: int, finished: "list[Outcome]") -> None:
-    with progress_bar() as progress:
-        for outcome in progress.track(outcomes, total=count, description="Matching"):
-            finished.append(outcome)
-            for warning in outcome.warnings:
-                progress.console.out(f"Warning: line {outcome.line}: {printable(warning)}", highlight=False)
-
-
-def _summarise(finished: "list[Outcome]", skipped: int, left: int, seconds: float) -> None:
-    failed = sorted(outcome for outcome in finished if outcome.failure)
-    for outcome in failed:
-        click.echo(f"Failed: line {outcome.line}: {printable(outcome.failure)}", err=True)
-    counts = f"{len(finished) - len(failed)} matched in {seconds:.1f} s, {skipped} already done, {len(failed)} failed"
-    click.echo(counts + (f", {left} left. Run it again to go on." if left else "."), err=True)
+    tally = Tally("matched", label=lambda line, _: f"line {line}")
+    with tally.summarised(len(pairs), skipped=len(listed) - len(pairs)):
+        tally.follow(MatchJob(matcher), pairs, scheduler, "Matching")
+        outputs.remove_drafts(pair.output.path for pair in listed)
 
 
 @click.command()

@@ -3,15 +3,19 @@
 A writer holds a lock on its draft, which ends with its process. That is how an abandoned draft is told from a live one.
 """
 
-import fcntl
 import hashlib
 import os
 import secrets
 import stat
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+# Windows has no such locks, and needs none: it neither removes nor renames a file that is open.
+if sys.platform != "win32":
+    import fcntl
 
 
 def _stem(name: str) -> str:
@@ -36,14 +40,23 @@ def draft_beside(path: Path) -> Iterator[BinaryIO]:
         draft = path.with_name(f"{_stem(path.name)}-{secrets.token_hex(8)}.partial")
         try:
             with draft.open("xb") as file:
-                with suppress(OSError):  # Where there are no locks, no draft is ever taken for abandoned.
-                    fcntl.flock(file, fcntl.LOCK_EX)
-                if draft.exists():  # It may have been removed just before the lock was taken.
+                if sys.platform != "win32":
+                    with suppress(OSError):  # Where there are no locks, no draft is ever taken for abandoned.
+                        fcntl.flock(file, fcntl.LOCK_EX)
                     _inherit(file, path)
+                if draft.exists():  # It may have been removed just before the lock was taken.
                     yield file
                     return
         finally:
             draft.unlink(missing_ok=True)
+
+
+def publish(draft: BinaryIO, path: Path) -> None:
+    """Put a finished draft in the place of `path`."""
+    draft.flush()
+    if sys.platform == "win32":
+        draft.close()
+    os.replace(draft.name, path)
 
 
 @contextmanager
@@ -51,8 +64,7 @@ def draft_of(path: Path) -> Iterator[BinaryIO]:
     """Give a file to write to, which replaces `path` if the block ends without an error."""
     with draft_beside(path) as draft:
         yield draft
-        draft.flush()
-        os.replace(draft.name, path)
+        publish(draft, path)
 
 
 def remove_abandoned(paths: Iterable[str]) -> None:
@@ -61,6 +73,14 @@ def remove_abandoned(paths: Iterable[str]) -> None:
     for folder in {folder for folder, _ in stems}:
         for draft in Path(folder).glob(".pycudaops-*.partial"):
             if (folder, draft.name.rpartition("-")[0]) in stems:
-                with suppress(OSError), draft.open("r+b") as file:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    draft.unlink()
+                with suppress(OSError):
+                    _remove_unless_held(draft)
+
+
+def _remove_unless_held(draft: Path) -> None:
+    if sys.platform == "win32":
+        draft.unlink()
+    else:
+        with draft.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            draft.unlink()

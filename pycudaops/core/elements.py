@@ -28,11 +28,13 @@ def is_float(dtype: DType) -> bool:
     return dtype.name in FLOAT_TYPES and dtype.isnative
 
 
+@lru_cache(maxsize=64)
 def accumulator_type(dtype: DType) -> DType:
     """Return the type in which values of `dtype` are added up: `AccumulatorOf` in cuda/include/elements.cuh."""
     return np.dtype(np.float64 if dtype.itemsize == 8 else np.float32)
 
 
+@lru_cache(maxsize=64)
 def bits_type(dtype: DType) -> DType:
     """Return the unsigned integer of the same size, for kernels that only move elements."""
     return np.dtype(f"u{dtype.itemsize}")

@@ -25,7 +25,7 @@ def magic32(nmax: SupportsIndex, d: SupportsIndex) -> tuple[int, int]:
         return 0, 0
     # Rounding the multiplier up errs most at the last n whose remainder is d - 1.
     worst = nmax - (nmax + 1) % d
-    shift = 0
+    shift = 0 if d & d - 1 == 0 else worst.bit_length()  # No smaller shift is enough, but for a power of two.
     while worst * (-(1 << shift) % d) >= 1 << shift:
         shift += 1
     return -(-(1 << shift) // d), shift

@@ -1,6 +1,6 @@
 """How much more of the host's memory this process may take."""
 
-import resource
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -35,6 +35,9 @@ def available_bytes() -> int:
     import psutil
 
     rooms = [int(psutil.virtual_memory().available), *_room_in_control_groups()]
-    if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        rooms.append(address_space - psutil.Process().memory_info().vms)
+    if sys.platform != "win32":
+        import resource
+
+        if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+            rooms.append(address_space - psutil.Process().memory_info().vms)
     return max(min(rooms), 0)

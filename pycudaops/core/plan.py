@@ -6,6 +6,8 @@ from math import gcd, prod
 from numbers import Integral
 from typing import Any, NamedTuple
 
+from numpy.typing import DTypeLike
+
 from pycudaops.core.elements import DType, Shape
 from pycudaops.core.geometry import VECTOR_BYTES
 from pycudaops.core.source import Source
@@ -37,8 +39,12 @@ class Buffer(ArraySpec):
     offset: int  # in bytes from the start of that
     alignment: int  # of its address in bytes, up to 16
 
-    def __init__(self, spec: ArraySpec, slot: int, offset: int = 0, alignment: int = VECTOR_BYTES) -> None:
-        vars(self).update(vars(spec), slot=slot, offset=offset, alignment=alignment)
+    def __init__(
+        self, spec: ArraySpec, slot: int, offset: int = 0, alignment: int = VECTOR_BYTES, name: str = ""
+    ) -> None:
+        fields = self.__dict__
+        fields["shape"], fields["dtype"], fields["name"] = spec.shape, spec.dtype, name or spec.name
+        fields["slot"], fields["offset"], fields["alignment"] = slot, offset, alignment
 
     def __getitem__(self, rows: int | slice) -> "Buffer":
         """Return a range of the first axis, or one item of it."""
@@ -52,6 +58,15 @@ class Buffer(ArraySpec):
         skipped = start * prod(self.shape[1:]) * self.itemsize
         spec = ArraySpec((max(stop - start, 0), *self.shape[1:]), self.dtype, self.name)
         return Buffer(spec, self.slot, self.offset + skipped, gcd(self.alignment, skipped))
+
+    def view(self, shape: Sequence[int], dtype: DTypeLike | None = None) -> "Buffer":
+        """Return the same memory, or the start of it, with another shape or type."""
+        spec = ArraySpec(shape, self.dtype if dtype is None else dtype, self.name)
+        if spec.nbytes > self.nbytes or spec.itemsize > self.alignment:
+            raise ValueError(
+                f"a view of {self} is {describe_array(spec.shape, spec.dtype)}, but must fit and be aligned"
+            )
+        return Buffer(spec, self.slot, self.offset, self.alignment)
 
     def __str__(self) -> str:
         return f"{self.name} ({describe_array(self.shape, self.dtype)})"
@@ -71,7 +86,9 @@ class Scalar:
 
 def as_dim3(name: str, value: Any, most: Dim3 = MAX_GRID) -> Dim3:
     """Return a grid or a block, given as one to three integers, with all three axes."""
-    sizes = value if isinstance(value, Sequence) else (value,)
+    if type(value) is int and 0 < value <= most[0]:
+        return value, 1, 1
+    sizes = value if isinstance(value, tuple | Sequence) else (value,)
     if not 1 <= len(sizes) <= 3 or not all(isinstance(size, int | Integral) and int(size) > 0 for size in sizes):
         raise ValueError(f"{name} is {value!r}, but must be one to three positive integers")
     x, y, z, *_ = *map(int, sizes), 1, 1
@@ -87,13 +104,13 @@ class Launch(NamedTuple):
     block: Dim3
     shared_bytes: int  # dynamic
     arguments: Mapping[str, Any]  # by the kernel's names for them
-    origin: str  # the line of Python that asked for it
+    origin: tuple[str, int]  # the file and line of Python that asked for it
 
     def __str__(self) -> str:
         return f"{self.kernel}<<<{self.grid}, {self.block}, {self.shared_bytes}>>> from {self.source}"
 
     def complaint(self, cause: object) -> str:
-        return f"{self.origin} launches {self.kernel} from {self.source.path}: {cause}"
+        return f"{self.origin[0]}, line {self.origin[1]}, launches {self.kernel} from {self.source.path}: {cause}"
 
 
 class Plan(NamedTuple):

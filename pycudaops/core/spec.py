@@ -15,7 +15,7 @@ def surely(condition: object) -> bool:
 
     Branching on those would tie a compiled program to the answer. The check is made again when the program runs.
     """
-    return isinstance(condition, bool | np.bool_) and bool(condition)
+    return condition is True or condition is np.True_
 
 
 @dataclass(frozen=True, init=False)
@@ -27,7 +27,8 @@ class ArraySpec:
     name: str = field(compare=False)
 
     def __init__(self, shape: Sequence[int], dtype: DTypeLike, name: str = "the result") -> None:
-        vars(self).update(shape=tuple(shape), dtype=np.dtype(dtype), name=name)
+        fields = self.__dict__  # This is the quickest way into a frozen class.
+        fields["shape"], fields["dtype"], fields["name"] = tuple(shape), np.dtype(dtype), name
 
     @property
     def size(self) -> int:

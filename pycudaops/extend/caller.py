@@ -3,6 +3,7 @@
 import operator
 import struct
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,35 +14,44 @@ from pycudaops.core.elements import Array, Shape, accumulator_type, is_float
 from pycudaops.core.errors import name_owner
 from pycudaops.core.plan import Buffer
 from pycudaops.core.spec import ArraySpec
+from pycudaops.extend.halves import Halves
 from pycudaops.extend.interface import infer_results, interface_of
 from pycudaops.extend.planner import build_plan
 from pycudaops.runtime.arrays import library_of, view
-from pycudaops.runtime.arrays.base import Traits, common_device, distinct_streams, traits_of
-from pycudaops.runtime.device import BoundPlan, Device
+from pycudaops.runtime.arrays.base import ArrayLibrary, Traits, common_device, distinct_streams
+from pycudaops.runtime.device import Allocator, BoundPlan, Device
 
 if TYPE_CHECKING:
     from pycudaops.extend.op import Op
 
 _CHECKED_CALLS = 256  # kept by each caller
+_PLANNED_LENGTHS = 4  # After this many, the length of a batch is taken to change from call to call.
 _ABSENT: Any = (None, 0, 0, None, None)  # the `View` of an optional input that is left out
 
 
-class _Checked(NamedTuple):
+class Checked(NamedTuple):
     """What follows from the traits of a call's arrays."""
 
     input_shape: Shape  # of the first input
-    new: tuple[ArraySpec, ...]  # the results to allocate
-    pairs: tuple[tuple[int, int], ...]  # an array that is written, and another that it could overlap
-    device: Device | None = None  # None on the host
-    queue: BoundPlan | None = None  # None if there is nothing to write
-    must_wait: bool = False
+    new: Sequence[Allocator]  # for the results that are not given. On the host, each gives its NumPy array second.
+    pairs: Sequence[tuple[int, int]]  # an array that is written, and another that it could overlap
+    device: Device | None  # None on the host
+    queue: BoundPlan | None  # None if there is nothing to write
+    more_streams: tuple[int, ...]  # those of the new results, unless that is the first array's
+    must_wait: bool
 
 
 class Caller:
-    """Errors begin with `owner`. With `result_shape`, calls are refused unless the first result has that shape."""
+    """Errors begin with `owner`. With `result_shape`, calls are refused unless the first result has that shape.
 
-    def __init__(self, op: "Op", owner: str, result_shape: Shape | None = None) -> None:
+    The callers of one layer share `loaded`, which is for `Device.bind`.
+    """
+
+    def __init__(
+        self, op: "Op", owner: str, result_shape: Shape | None = None, loaded: dict[Any, Any] | None = None
+    ) -> None:
         self.op, self.interface, self._owner, self._result_shape = op, interface_of(type(op)), owner, result_shape
+        self.loaded = {} if loaded is None else loaded
         inputs, outs, results = self.interface.inputs, self.interface.outs, self.interface.results
         self._names = (*inputs, *(["out"] if len(outs) == 1 else (f"out[{i}]" for i in range(len(outs)))))
         self._written = [self.interface.arrays.index(name) for name in results]
@@ -49,7 +59,9 @@ class Caller:
             (name, i in self._written, name in self.interface.optional) for i, name in enumerate(self._names)
         ]
         self._pick_results, self._out_count = operator.itemgetter(*self._written), len(outs)
-        self._checked: dict[tuple[bool, tuple[Traits, ...]], _Checked] = {}
+        self._checked: dict[tuple[bool, tuple[Traits, ...]], Checked] = {}
+        self._halves: dict[tuple[Any, ...], Halves] = {}
+        self._lengths: dict[tuple[Any, ...], int] = {}  # how many have been planned for each kind of batch
 
     def bind(self, inputs: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Return the inputs and the scalars of a call in their order, given Python's positional and named arguments."""
@@ -101,7 +113,8 @@ class Caller:
                     views.append(_ABSENT if optional and array is None else library_of[type(array)].view(array, name))
             traits, addresses, ends, streams, data = zip(*views)  # noqa: B905
             key = alpha != 1.0 or beta != 0.0, traits
-            input_shape, new, pairs, device, queue, must_wait = self._checked.get(key) or self._check(*key)
+            checked = self._checked.get(key) or self._in_halves(*key) or self._check(*key)
+            input_shape, new, pairs, device, queue, more_streams, must_wait = checked
 
             for i, j in pairs:
                 if device is None:
@@ -111,14 +124,19 @@ class Caller:
                     self._refuse_overlap(i, j, (addresses[i], ends[i]) == (addresses[j], ends[j]))
             if guard:
                 guard()
-            for spec in new:
-                arrays += (traits[0].library.empty(device, spec.shape, spec.dtype),)
-                _, address, _, stream, values = view(arrays[-1], "out")
-                addresses, streams, data = (*addresses, address), (*streams, stream), (*data, values)
-
             if device is None:
+                for allocate in new:
+                    array, values = allocate(None)
+                    arrays, data = (*arrays, array), (*data, values)
                 self._call_on_host(data, alpha, beta, scalars)
-            elif queue:
+                return self._pick_results(arrays), input_shape
+
+            for allocate in new:
+                array, address = allocate(arrays[0])
+                arrays += (array,)
+                addresses += (address,)
+            if queue:
+                streams += more_streams
                 streams = streams[:1] if streams.count(streams[0]) == len(streams) else distinct_streams(streams)
                 queue(addresses + (alpha, beta) + scalars, streams)  # noqa: RUF005 (this is the faster way)
                 if must_wait:
@@ -150,38 +168,76 @@ class Caller:
             rule = f"{name} itself or separate memory" if name == self.op.in_place else "separate memory"
             raise ValueError(f"{out} overlaps {name}, but must be {rule}")
 
-    def _check(self, blends: bool, given: tuple[Any, ...]) -> _Checked:
+    def known_queue(self, x: Traits) -> BoundPlan | Halves | None:
+        """Return what an earlier call has launched, if it gave only an array with these traits and did not blend."""
+        checked = self._checked.get((False, (x,)))
+        return checked.queue if checked else self._halves.get(_but_for_length(x))
+
+    def _in_halves(self, blends: bool, given: tuple[Any, ...]) -> Checked | None:
+        x, library = given[0], given[0].library
+        if blends or len(given) > 1 or x.device is None or self._result_shape or not self.op._is_batch(x.shape):
+            return None
+        if (halves := self._halves.get(kind := _but_for_length(x))) is None:
+            if len(self._halves) + len(self._lengths) >= _CHECKED_CALLS:
+                self._halves.clear()
+                self._lengths.clear()
+            lengths = self._lengths[kind] = self._lengths.get(kind, 0) + 1
+            if lengths <= _PLANNED_LENGTHS:
+                return None
+            results = infer_results(self.op, [ArraySpec(x.shape, x.dtype, self._names[0])])
+            halves = self._halves[kind] = Halves(x, results, bind=lambda given: self._check(False, given).queue)
+        if (queue := halves.queue(count := x.shape[0])) is None:
+            halves.start_over(count)
+            return None
+        new = [library.allocator(x.device, (count, *shape), dtype) for shape, dtype in halves.results]
+        return Checked(x.shape, new, (), x.device, queue, () if library.has_current_stream else (0,), library.must_wait)
+
+    def _check(self, blends: bool, given: tuple[Any, ...]) -> Checked:
         """`given` has the `Traits` of each array, or None for an optional one that is left out."""
-        first = given[0]
-        specs = [
-            each and ArraySpec(each.shape, each.dtype, name) for each, name in zip(given, self._names, strict=False)
-        ]
+        first, count, library = given[0], len(given), given[0].library
+        specs = [each and ArraySpec(each.shape, each.dtype, name) for each, name in zip(given, self._names)]  # noqa: B905
         results = infer_results(self.op, specs[: len(self.interface.inputs)])
         self._check_results(results, specs, given, blends)
-        new = tuple(result for slot, result in zip(self._written, results, strict=True) if slot >= len(given))
-        filled = [slot for slot, spec in enumerate(specs) if spec and spec.size]
-        pairs = tuple((i, j) for i in self._written if i in filled for j in filled if j < i or j not in self._written)
-        checked, present = _Checked(first.shape, new, pairs), [each for each in given if each]
+        new, pairs, must_wait, owner = [], [], library.must_wait, first.device
+        for slot, result in zip(self._written, results):  # noqa: B905
+            if slot >= count:
+                new.append(result)
+            elif result.size:
+                pairs += [
+                    (slot, j)
+                    for j, spec in enumerate(specs)
+                    if spec and spec.size and (j < slot or j not in self._written)
+                ]
+        if count > 1:
+            self._require_one_side(given)
+            present = [each for each in given if each]
+            must_wait, owner = any(each.library.must_wait for each in present), common_device(present)
 
-        sides = {each.library.on_host: name for each, name in zip(given, self._names, strict=False) if each}
-        if len(sides) > 1:
-            raise TypeError(
-                f"{sides[True]} is on the host and {sides[False]} is on a device, but they must be on the same side. "
-                "Copy one, for example with gpuarray.to_gpu(), .get(), .cuda() or .cpu()"
-            )
-        if not first.library.on_host:
-            device = (owner := common_device(present)) or first.library.default_device()
-            checked = checked._replace(device=device, must_wait=any(each.library.must_wait for each in present))
-            if any(result.size for result in results):
-                traits = (*given, *(traits_of(spec.shape, spec.dtype, first.library) for spec in new))
-                plan = build_plan(self.op, self._buffers(traits), blends, device.limits)
-                checked = checked._replace(queue=device.bind(plan, first.library.scratch))
+        if library.on_host:
+            allocators: list[Allocator] = [partial(_allocate_on_host, library, spec) for spec in new]
+            checked = Checked(first.shape, allocators, pairs, None, None, (), False)
+        else:
+            device, queue = owner or library.default_device(), None
+            if any([result.size for result in results]):  # noqa: C419 (this is the faster way)
+                plan = build_plan(self.op, self._buffers(given, new), blends, device.limits)
+                queue = device.bind(plan, library.scratch, self.loaded)
+            allocators = [library.allocator(device, spec.shape, spec.dtype) for spec in new]
+            more_streams = (0,) if new and not library.has_current_stream else ()
+            checked = Checked(first.shape, allocators, pairs, device, queue, more_streams, must_wait)
             if owner is None:
                 return checked  # The default device can differ next time.
         if len(self._checked) >= _CHECKED_CALLS:
             self._checked.clear()
         self._checked[blends, given] = checked
         return checked
+
+    def _require_one_side(self, given: tuple[Any, ...]) -> None:
+        sides = {each.library.on_host: name for each, name in zip(given, self._names, strict=False) if each}
+        if len(sides) > 1:
+            raise TypeError(
+                f"{sides[True]} is on the host and {sides[False]} is on a device, but they must be on the same side. "
+                "Copy one, for example with gpuarray.to_gpu(), .get(), .cuda() or .cpu()"
+            )
 
     def _check_results(
         self, results: Sequence[ArraySpec], specs: Sequence[ArraySpec], given: Sequence[Traits], blends: bool
@@ -203,11 +259,10 @@ class Caller:
         if not writable:
             raise ValueError(f"{self._names[slot]} is read-only, but must be writable. Give a copy, or a new array")
 
-    def _buffers(self, traits: Sequence[Any]) -> list[Buffer | None]:
-        return [
-            each and Buffer(ArraySpec(each.shape, each.dtype, name), slot, alignment=each.alignment)
-            for slot, (each, name) in enumerate(zip(traits, self.interface.arrays, strict=True))
-        ]
+    def _buffers(self, given: Sequence[Any], new: Sequence[ArraySpec]) -> list[Buffer | None]:
+        names = self.interface.arrays
+        buffers = [each and Buffer(each, slot, 0, each.alignment, names[slot]) for slot, each in enumerate(given)]
+        return buffers + [Buffer(spec, slot, name=names[slot]) for slot, spec in enumerate(new, len(given))]
 
     def _call_on_host(self, arrays: Sequence[Array], alpha: float, beta: float, scalars: tuple[Any, ...]) -> None:
         outs = [arrays[slot] for slot in self._written]
@@ -227,6 +282,14 @@ class Caller:
                 if beta:
                     result += beta * out.astype(accumulator_type(out.dtype))
                 out[...] = result
+
+
+def _but_for_length(x: Traits) -> tuple[Any, ...]:
+    return x.shape[1:], x.dtype, x.library, x.device, x.alignment
+
+
+def _allocate_on_host(library: ArrayLibrary, spec: ArraySpec, _: None) -> tuple[Any, Any]:
+    return (array := library.empty(spec.shape, spec.dtype)), view(array, "out").data
 
 
 def _coincide(a: Array, b: Array) -> bool:

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from itertools import repeat
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pycudaops.core.elements import Shape
@@ -61,7 +62,7 @@ def _read_interface(kind: "type[Op]") -> Interface:
 interface_of: Callable[..., Interface] = cache(_read_interface)
 
 
-def gradient_interface(kind: "type[Op]") -> Interface | None:
+def _read_gradient_interface(kind: "type[Op]") -> Interface | None:
     """Return the interface of the gradient of `kind`, once it is known that `kind` has all that it asks for."""
     if kind.gradient is None:
         return None
@@ -79,6 +80,9 @@ def gradient_interface(kind: "type[Op]") -> Interface | None:
     return backward
 
 
+gradient_interface: Callable[..., Interface | None] = cache(_read_gradient_interface)
+
+
 def gradient_of(op: "Op", input_shape: Sequence[int] | None) -> "Op":
     assert op.gradient
     shape: Shape | None = None if input_shape is None else tuple(input_shape)
@@ -89,7 +93,7 @@ def gradient_of(op: "Op", input_shape: Sequence[int] | None) -> "Op":
 def infer_results(op: "Op", inputs: Sequence[ArraySpec | None]) -> tuple[ArraySpec, ...]:
     """Return what `op.infer` does, always as a tuple."""
     inferred = op.infer(*inputs)
-    results = tuple(inferred) if isinstance(inferred, tuple | list) else (inferred,)
-    if len(results) != len(op.results) or not all(isinstance(result, ArraySpec) for result in results):
+    results = tuple(inferred) if isinstance(inferred, (tuple, list)) else (inferred,)
+    if len(results) != len(op.results) or not all(map(isinstance, results, repeat(ArraySpec))):
         raise TypeError(f"infer returned {inferred!r}, but must return an ArraySpec for each of {op.results}")
     return results

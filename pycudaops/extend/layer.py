@@ -108,7 +108,9 @@ class Layer(Hyperparameters, Generic[OpType]):
             if len(self._backward) >= _KEPT_GRADIENTS:
                 self._backward.clear()
             gradient = gradient_of(self._forward.op, input_shape)
-            caller = self._backward[input_shape] = Caller(gradient, type(self).__name__, input_shape)
+            caller = self._backward[input_shape] = Caller(
+                gradient, type(self).__name__, input_shape, self._forward.loaded
+            )
         return caller
 
     def _given_shape(self, input_shape: Any) -> Shape | None:

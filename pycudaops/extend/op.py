@@ -42,6 +42,10 @@ class Op:
         arrays, scalars = self._caller.bind(inputs, named)
         return self._caller.call(arrays, out, alpha, beta, scalars)[0]
 
+    def _is_batch(self, shape: tuple[int, ...]) -> bool:
+        """Whether each index of the first axis, in the only input and in every result, is a problem of its own."""
+        return False
+
     @cached_property
     def _caller(self) -> Caller:
         return Caller(self, type(self).__name__)

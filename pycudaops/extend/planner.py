@@ -2,8 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,17 +23,16 @@ if TYPE_CHECKING:
 
 _SCRATCH_ALIGNMENT = 256  # as the driver's allocations have
 _NO_BLEND = {"alpha": 1.0, "beta": 0.0}
+_KEPT_SOURCES = 4096
+_CHECK_LAUNCH = Checker("launch")
+
+_sources: dict[tuple[Any, ...], Source] = {}
 
 
-@contextmanager
-def _blamed_on_the_plan(action: str) -> Iterator[str]:
-    """Give the line that called a `Planner`'s method, and name it in any error about that method's arguments."""
-    frame = sys._getframe(3)  # Between are `__enter__` and the method.
-    origin = f"{frame.f_code.co_filename}, line {frame.f_lineno},"
-    try:
-        yield origin
-    except (TypeError, ValueError) as error:
-        raise PlanError(f"{origin} {action}: {error}") from None
+def _blame_the_plan(action: str, error: object) -> PlanError:
+    """Name the line that called a `Planner`'s method, in an error about that method's arguments."""
+    frame = sys._getframe(2)
+    return PlanError(f"{frame.f_code.co_filename}, line {frame.f_lineno}, {action}: {error}")
 
 
 class _Draft:
@@ -78,16 +76,18 @@ class Planner:
 
     def scalar(self, name: str) -> Any:
         """Return the argument for a number that each call gives: a keyword-only parameter of `reference`."""
-        with _blamed_on_the_plan(f"asks for the scalar {name}"):
-            if name not in self._scalars:
-                raise ValueError(f"the keyword-only parameters of reference are {list(self._scalars)}")
+        if name not in self._scalars:
+            cause = f"the keyword-only parameters of reference are {list(self._scalars)}"
+            raise _blame_the_plan(f"asks for the scalar {name}", cause)
         return self._scalars[name]
 
     def scratch(self, shape: int | Sequence[int], dtype: DTypeLike) -> Buffer:
         """Return an array that lasts until this operator's last launch. It may hold anything at first."""
-        with _blamed_on_the_plan("asks for scratch"):
+        try:
             sizes = Checker("scratch").shape("shape", shape if isinstance(shape, Sequence) else (shape,))
             buffer = Buffer(ArraySpec(sizes, dtype, "scratch"), SCRATCH, self._draft.in_use)
+        except (TypeError, ValueError) as error:
+            raise _blame_the_plan("asks for scratch", error) from None
         self._draft.in_use += round_up(buffer.nbytes, _SCRATCH_ALIGNMENT)
         self._draft.peak = max(self._draft.peak, self._draft.in_use, _SCRATCH_ALIGNMENT)  # Even nothing has an address.
         return buffer
@@ -105,10 +105,25 @@ class Planner:
 
         A relative `path` starts at the folder of the Python file that calls this, or else at our own `cuda` folder.
         """
-        theirs = Path(sys._getframe(1).f_globals.get("__file__") or "plan.py").absolute().parent / path
-        ours = sources.KERNEL_FOLDER / path
-        with _blamed_on_the_plan(f"compiles {path}"):
-            return Source.of(ours if ours.is_file() and not theirs.is_file() else theirs, macros, include_dirs, options)
+        caller = sys._getframe(1).f_globals.get("__file__")
+        # Checking a source takes longer than all the rest of a plan. 1 and 1.0 are equal, but differ as macros.
+        key = caller, path, *macros.items(), *map(type, macros.values())
+        is_plain = caller and not (include_dirs or options)
+        try:
+            if is_plain:
+                return _sources[key]
+        except (KeyError, TypeError):  # What cannot be hashed is refused below.
+            pass
+        try:
+            theirs, ours = Path(caller or "plan.py").absolute().parent / path, sources.KERNEL_FOLDER / path
+            code = Source.of(ours if ours.is_file() and not theirs.is_file() else theirs, macros, include_dirs, options)
+        except (TypeError, ValueError) as error:
+            raise _blame_the_plan(f"compiles {path}", error) from None
+        if is_plain:
+            if len(_sources) >= _KEPT_SOURCES:
+                _sources.clear()
+            _sources[key] = code
+        return code
 
     def launch(
         self,
@@ -127,27 +142,30 @@ class Planner:
         """
         if self._draft.sizing:
             return
-        with _blamed_on_the_plan(f"launches {kernel} from {getattr(code, 'path', code)}") as origin:
+        try:
             if not isinstance(code, Source):
                 raise TypeError("the code must be what p.source returns")
             blocks, threads = as_dim3("grid", grid), as_dim3("block", block, MAX_BLOCK)
             if prod(threads) > MAX_THREADS:
                 raise ValueError(f"block is {block}, but the limit is {MAX_THREADS} threads")
-            if Checker("launch").integer("shared_bytes", shared_bytes, least=0) > self.limits.shared_bytes:
+            if (shared := _CHECK_LAUNCH.integer("shared_bytes", shared_bytes, 0)) > self.limits.shared_bytes:
                 raise ValueError(f"shared_bytes is {shared_bytes}, but the card's limit is {self.limits.shared_bytes}")
-        self._draft.launches.append(Launch(code, kernel, blocks, threads, int(shared_bytes), arguments, origin))
+        except (TypeError, ValueError) as error:
+            raise _blame_the_plan(f"launches {kernel} from {getattr(code, 'path', code)}", error) from None
+        frame = sys._getframe(1)
+        origin = frame.f_code.co_filename, frame.f_lineno
+        self._draft.launches.append(Launch(code, kernel, blocks, threads, shared, arguments, origin))
 
     def call(self, op: "Op", /, *buffers: Buffer | None, blend: bool = False, **scalars: Any) -> None:
         """Add the plan of `op`, given its inputs and then its results. With `blend`, it applies our alpha and beta."""
-        with _blamed_on_the_plan(f"calls {type(op).__name__}"):
+        try:
             interface = interface_of(type(op))
             if len(buffers) != len(interface.arrays):
                 raise TypeError(f"it gets {len(buffers)} arrays, but takes {', '.join(interface.arrays)}")
             named: dict[str, Any] = dict(zip(interface.arrays, buffers, strict=True))
             for name, buffer in named.items():
                 if isinstance(buffer, Buffer):
-                    spec = ArraySpec(buffer.shape, buffer.dtype, name)
-                    named[name] = Buffer(spec, buffer.slot, buffer.offset, buffer.alignment)
+                    named[name] = Buffer(buffer, buffer.slot, buffer.offset, buffer.alignment, name)
                 elif buffer is not None or name not in interface.optional:
                     raise TypeError(f"{name} is {buffer!r}, but must be one of the plan's arrays")
             results = infer_results(op, [named[name] for name in interface.inputs])
@@ -155,6 +173,8 @@ class Planner:
                 named[name].require_type(result.dtype)
                 named[name].require_shape(result.shape)
             scalars = interface.bind_scalars(scalars)
+        except (TypeError, ValueError) as error:
+            raise _blame_the_plan(f"calls {type(op).__name__}", error) from None
         self._blend_is_used |= blend
         if any(result.size for result in results):
             self._draft.add(op, list(named.values()), scalars, self._blend if blend else None)
@@ -162,10 +182,10 @@ class Planner:
 
 def build_plan(op: "Op", buffers: Sequence[Buffer | None], blends: bool, limits: Limits) -> Plan:
     """A call's values are the addresses of `buffers`, then alpha and beta, and then the operator's scalars."""
-    names = ("alpha", "beta", *interface_of(type(op)).scalars)
-    alpha, beta, *scalars = (Scalar(name, slot) for slot, name in enumerate(names, len(buffers)))
-    draft = _Draft(limits)
-    draft.add(op, buffers, {each.name: each for each in scalars}, {"alpha": alpha, "beta": beta} if blends else None)
+    first, draft = len(buffers), _Draft(limits)
+    blend = {"alpha": Scalar("alpha", first), "beta": Scalar("beta", first + 1)} if blends else None
+    scalars = {name: Scalar(name, slot) for slot, name in enumerate(interface_of(type(op)).scalars, first + 2)}
+    draft.add(op, buffers, scalars, blend)
     return Plan(tuple(draft.launches), draft.peak)
 
 

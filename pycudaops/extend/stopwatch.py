@@ -42,18 +42,20 @@ class Stopwatch:
 
     def milliseconds(self, work: Callable[[], object], repeats: int = 21) -> float:
         """Return the median time of `work` on the device, after a warm-up."""
+        return self._context.call_with_pycuda(self._median, work, repeats)
+
+    def _median(self, work: Callable[[], object], repeats: int) -> float:
         cuda = self._context.cuda
-        with self._context.current():
-            for _ in range(3):
-                work()
-            events = [(cuda.Event(), cuda.Event()) for _ in range(repeats)]
-            for start, end in events:
-                self._evict(self._zeros)
-                start.record()
-                work()
-                end.record()
-            cuda.Context.synchronize()
-            return float(median(end.time_since(start) for start, end in events))
+        for _ in range(3):
+            work()
+        events = [(cuda.Event(), cuda.Event()) for _ in range(repeats)]
+        for start, end in events:
+            self._evict(self._zeros)
+            start.record()
+            work()
+            end.record()
+        cuda.Context.synchronize()
+        return float(median(end.time_since(start) for start, end in events))
 
     def copy_rate(self) -> float:
         """Return the bytes read plus the bytes written by a large copy, in each millisecond."""

@@ -1,8 +1,7 @@
-"""Works through a list of pairs on a Dask cluster. Only names travel, so its machines must share a file system."""
+"""Works through pairs of images on a Dask cluster. Only names travel, so its machines must share a file system."""
 
 import logging
 import pickle
-import threading
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import CancelledError
 from functools import lru_cache
@@ -11,29 +10,21 @@ from typing import Any
 
 from pycudaops.core.errors import Error, UnavailableError
 from pycudaops.core.extras import needs_extra
-from pycudaops.files import batch, matches
-from pycudaops.files.batch import Outcome
-from pycudaops.files.pair_list import Pair
-from pycudaops.matching.matcher import Matcher
+from pycudaops.files import batch
+from pycudaops.files.batch import Job, Outcome
 
 with needs_extra("cluster", "--scheduler"):
     import distributed
 
 _CONNECTING_SECONDS = 10
-_FIRST, _MOST = 64, 4096  # pairs submitted at once. Submitting takes time, so their number grows as pairs finish.
+_FIRST, _MOST = 64, 4096  # runs submitted at once. Submitting takes time, so their number grows as runs finish.
 
-_matching = threading.Lock()  # A worker's threads read and write together, but its memory holds only one match.
-_worker_matcher: Callable[[bytes], Matcher] = lru_cache(maxsize=1)(pickle.loads)
+_worker_job: Callable[[bytes], Job] = lru_cache(maxsize=1)(pickle.loads)  # A job keeps its plans and its memory.
 
 
-def _match_on_worker(pair: Pair, pickled_matcher: bytes) -> Outcome:
-    def work() -> matches.Matched:
-        images = batch.read(pair)
-        with _matching:
-            matched = images.match(_worker_matcher(pickled_matcher))
-        return matches.save([pair.output], matched)
-
-    return batch.attempt(pair, work)
+def _run_on_worker(pickled_pairs: bytes, pickled_job: bytes) -> list[Outcome]:
+    """Both come as bytes, which Dask does not search for tasks."""
+    return list(batch.run(_worker_job(pickled_job), pickle.loads(pickled_pairs)))
 
 
 def _connect(address: str) -> Any:
@@ -47,38 +38,39 @@ def _connect(address: str) -> Any:
         ) from error
 
 
-def _outcome(pair: Pair, future: Any) -> Outcome:
+def _outcomes(pairs: Sequence[Any], future: Any) -> list[Outcome]:
     try:
-        outcome: Outcome = future.result()
+        outcomes: list[Outcome] = future.result()
     except distributed.KilledWorker:
-        return Outcome(pair.line, "each worker that tried this pair died. See the workers' logs")
+        return [Outcome(pair.number, "each worker that tried this pair died. See the workers' logs") for pair in pairs]
     except Error:
         raise
     except (CancelledError, OSError) as error:
         raise UnavailableError("the scheduler was lost. Check that it runs, and can be reached") from error
     except Exception as error:
         raise UnavailableError(f"a worker failed with {error!r}. Install this release of pycudaops on each") from error
-    return outcome
+    return outcomes
 
 
 def run(
-    matcher: Matcher, pairs: Sequence[Pair], address: str, warn: Callable[[str], None]
+    job: Job, pairs: Sequence[Any], run_length: int, address: str, warn: Callable[[str], None]
 ) -> Generator[Outcome, None, None]:
-    """Give each pair's outcome as it comes. The scheduler hands a dead worker's pairs to the others."""
+    """Give each pair's outcome as it comes. A worker takes a run of pairs, and a dead one's runs go to the others."""
     with _connect(address) as client:
         if pairs and not client.nthreads():
             warn(f"the scheduler has no workers yet. Start some with `dask worker {address}`")
-        pickled, waiting, unsent = pickle.dumps(matcher), {}, iter(pairs)
+        pickled, waiting, unsent = pickle.dumps(job), {}, iter(range(0, len(pairs), run_length))
         completed = distributed.as_completed(loop=client.loop)
 
         def submit(count: int) -> None:
-            for pair in islice(unsent, count):
-                future = client.submit(_match_on_worker, pair, pickled, pure=False, priority=-pair.line)
-                waiting[future.key] = pair
+            for start in islice(unsent, count):
+                some = pairs[start : start + run_length]
+                future = client.submit(_run_on_worker, pickle.dumps(some), pickled, pure=False, priority=-start)
+                waiting[future.key] = some
                 completed.add(future)
 
         submit(_FIRST)
         for future in completed:
-            yield _outcome(waiting.pop(future.key), future)
-            future.release()  # Or it would be matched again if its worker died.
+            yield from _outcomes(waiting.pop(future.key), future)
+            future.release()  # Or it would be run again if its worker died.
             submit(min(2, _MOST - len(waiting)))

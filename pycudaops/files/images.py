@@ -12,6 +12,12 @@ from pycudaops.core.elements import Array
 from pycudaops.files.refusals import TooLarge, UnreadableFormat, refuse_other_formats, require_size
 from pycudaops.matching.images import pixels_of
 
+SUFFIXES = {
+    *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".pfm"),
+    *(".bmp", ".webp", ".gif", ".avif", ".jp2", ".j2k", ".qoi", ".tga"),
+}
+"""What makes a file in a folder an image. A file that is named outright is known by its content."""
+
 _PILLOW_FORMATS = ("PNG", "JPEG", "PPM", "BMP", "WEBP", "GIF", "AVIF", "JPEG2000", "QOI", "TGA")
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 

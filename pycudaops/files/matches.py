@@ -1,7 +1,6 @@
 """Matching between files, and the formats of its outputs."""
 
 import io
-import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from pycudaops.core.elements import Array
-from pycudaops.files import outputs, picture
+from pycudaops.files import flow_formats, outputs, picture
 from pycudaops.files.images import read_image
 from pycudaops.files.outputs import STANDARD_STREAM
 from pycudaops.matching import images
@@ -79,10 +78,10 @@ def _png(matched: Matched) -> bytes:
     return buffer.getvalue()
 
 
-_ENCODERS: dict[str, Callable[[Matched], bytes]] = {
+_ENCODERS: dict[str, Callable[[Matched], outputs.Content]] = {
     ".txt": lambda matched: as_text(matched.matches).encode(),
     ".npz": _npz,
-    ".flo": lambda matched: struct.pack("<4s2i", b"PIEH", *matched.flow.shape[1::-1]) + matched.flow.tobytes(),
+    ".flo": lambda matched: flow_formats.FORMATS[".flo"].encode(matched.flow, matched.warnings.append),
     ".png": _png,
 }
 

@@ -4,13 +4,16 @@ import errno
 import os
 import stat
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from pycudaops.core.drafts import draft_beside
+from pycudaops.core.drafts import draft_beside, publish, remove_abandoned
 
 STANDARD_STREAM = Path("-")
+
+Content = bytes | tuple[bytes | memoryview, ...]
+"""A file's bytes, or its parts in order. Joining large parts would copy them, and hold the GIL meanwhile."""
 
 _MOST_LINKS = 40  # as the kernel allows
 
@@ -66,22 +69,35 @@ def _write_stream(path: Path, content: bytes) -> None:
         stream.write(content)
 
 
-def write(contents: Mapping[Path, bytes]) -> None:
+def _parts(content: Content) -> Sequence[bytes | memoryview]:
+    return content if isinstance(content, tuple) else [content]
+
+
+def failure(path: Path, reason: str | None) -> ValueError:
+    name = "standard output" if path == STANDARD_STREAM else path
+    return ValueError(f"{name} cannot be written ({reason}). Make room, or choose another")
+
+
+def write(contents: Mapping[Path, Content]) -> None:
     """No file takes its name until all are whole and on the disk. A failure raises `ValueError` with one line."""
     try:
         with ExitStack() as cleanup:
             drafts = {}
             for path in (path for path in contents if not is_stream(path)):
                 drafts[path] = draft = cleanup.enter_context(draft_beside(Path(os.path.realpath(path))))
-                draft.write(contents[path])
+                draft.writelines(_parts(contents[path]))
                 draft.flush()
                 os.fsync(draft)
             for path in (path for path in contents if path not in drafts):
-                _write_stream(path, contents[path])
+                _write_stream(path, b"".join(_parts(contents[path])))
             for path, draft in drafts.items():
-                os.replace(draft.name, os.path.realpath(path))
+                publish(draft, Path(os.path.realpath(path)))
     except BrokenPipeError:
         raise  # The reader wants no more, as with `| head`.
     except OSError as error:
-        name = "standard output" if path == STANDARD_STREAM else path
-        raise ValueError(f"{name} cannot be written ({error.strerror}). Make room, or choose another") from None
+        raise failure(path, error.strerror) from None
+
+
+def remove_drafts(paths: Iterable[Path]) -> None:
+    """Remove what killed processes left of these outputs."""
+    remove_abandoned(map(os.path.realpath, paths))

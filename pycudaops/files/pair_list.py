@@ -16,7 +16,7 @@ _LONGEST_LINE = 16384
 
 
 class Pair(NamedTuple):
-    line: int
+    number: int  # of its line
     a: Path
     b: Path
     output: Output
@@ -74,7 +74,7 @@ def read(path: Path, warn: Callable[[str], None]) -> list[Pair]:
         for image in (pair.a, pair.b):
             if writer := written.get(os.path.realpath(image)):
                 raise ValueError(
-                    f"{path}, line {writer}: the output is {image}, an image of line {pair.line}. Rename it"
+                    f"{path}, line {writer}: the output is {image}, an image of line {pair.number}. Rename it"
                 )
     if backslashed:
         where = f"line {backslashed[0]}" + f" and {len(backslashed) - 1} more" * (len(backslashed) > 1)

@@ -87,11 +87,17 @@ class Flow(Hyperparameters):
 
     def estimate(self, a: Any, b: Any) -> Motion:
         """`a` and `b` have one shape: a grey image, an image with 1 to 4 channels, or a batch of those."""
-        first = self._checked("a", a)
-        second = self._checked("b", b, like=("a", first))
+        results, first, device = self._estimate(a, b, names=("a", "b"))
+        with self._advising(first):
+            return self._motion(results, first, device)
+
+    def _estimate(self, a: Any, b: Any, names: tuple[str, str]) -> tuple[tuple[Any, ...], _Image, Device | None]:
+        """Leave the results on the device that host images were sent to, if any. The command fetches only some."""
+        first = self._checked(names[0], a)
+        second = self._checked(names[1], b, like=(names[0], first))
         device, ops = self._place(first), self._ops(first.shape)
         with self._advising(first):
-            return self._motion(ops.estimate(*(self._sent(image, device) for image in (first, second))), first, device)
+            return ops.estimate(*(self._sent(image, device) for image in (first, second))), first, device
 
     def over(self, frames: Iterable[Any]) -> Iterator[Motion]:
         """Give the motion from each frame to the next. A frame is described once, and may be reused after that."""
@@ -204,6 +210,6 @@ class Flow(Hyperparameters):
             return Motion(*results)
         arrays = []
         for result in map(device.download, results) if device else results:
-            arrays.append(image.library.empty(None, result.shape, result.dtype))
+            arrays.append(image.library.empty(result.shape, result.dtype))
             view(arrays[-1], "the result").data[...] = result
         return Motion(*arrays)

@@ -1,10 +1,11 @@
 """Pooling with binomial weights, which is what `pycudaops.interop.torch.BlurPool` runs."""
 
 from math import comb
+from typing import Any
 
 from pycudaops.extend import Checker
 from pycudaops.layers.image import ROW_AXIS, ImageLayer
-from pycudaops.layers.pooling import Pool
+from pycudaops.layers.pooling import Pool, check_padding
 from pycudaops.layers.pooling.reference import AxisFilter
 
 _MAX_SIZE = 1024
@@ -14,7 +15,15 @@ _MODES |= {"constant": "zeros", "zero": "zeros", "refl": "reflect", "repl": "rep
 
 
 class BlurPool(ImageLayer[Pool]):
-    def __init__(self, filt_size: int = 3, stride: int = 2, pad_mode: str = "reflect", layout: str = "NCHW") -> None:
+    def __init__(
+        self,
+        filt_size: int = 3,
+        stride: int = 2,
+        pad_mode: str = "reflect",
+        layout: str = "NCHW",
+        *,
+        padding: Any = None,
+    ) -> None:
         check = Checker(self)
         self.layout = check.choice("layout", layout, ROW_AXIS)
         self.filt_size = size = check.integer("filt_size", filt_size)
@@ -23,5 +32,9 @@ class BlurPool(ImageLayer[Pool]):
         if size > _MAX_SIZE:
             raise ValueError(check.complaint("filt_size", filt_size, f"at most {_MAX_SIZE}"))
         self.taps = tuple(comb(size - 1, k) / 2 ** (size - 1) for k in range(size))
-        axis = AxisFilter(self.taps, self.stride, (size - 1) // 2, size // 2, _MODES[pad_mode])
-        super().__init__(Pool(axis, axis, layout))
+        self.padding = None if padding is None else check_padding(check, padding)
+        if self.padding and max(map(max, self.padding)) > _MAX_SIZE:
+            raise ValueError(check.complaint("padding", padding, f"at most {_MAX_SIZE}"))
+        both_ends = self.padding or [((size - 1) // 2, size // 2)] * 2
+        down, across = (AxisFilter(self.taps, self.stride, *ends, _MODES[pad_mode]) for ends in both_ends)
+        super().__init__(Pool(down, across, layout))

@@ -1,14 +1,12 @@
 """Pooling with Gaussian weights."""
 
 import math
-from functools import partial
-from typing import Any
 
 import numpy as np
 
 from pycudaops.extend import Checker
 from pycudaops.layers.image import ROW_AXIS, ImageLayer
-from pycudaops.layers.pooling import Pool
+from pycudaops.layers.pooling import Pool, check_padding
 from pycudaops.layers.pooling.reference import PADDING_MODES, AxisFilter
 
 MAX_WINDOW = 2**20
@@ -50,14 +48,10 @@ class GaussianPool(ImageLayer[Pool]):
         layout: str = "NCHW",
     ) -> None:
         check = Checker(self)
-
-        def check_ends(name: str, ends: Any) -> tuple[int, int]:
-            return check.pair(name, ends, partial(check.integer, least=0))
-
         self.layout = check.choice("layout", layout, ROW_AXIS)
         self.window = check.pair("window", window, check.integer)
         self.stride = self.window if stride is None else check.pair("stride", stride, check.integer)
-        self.padding = check.pair("padding", padding, check_ends)
+        self.padding = check_padding(check, padding)
         self.sigma = check.pair("sigma", sigma, check.real)
         self.mean = check.pair("mean", mean, check.real)
         self.normalize = check.choice("normalize", normalize, ("l1", "l2", None))

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from math import gcd
 from typing import Any
 
+import numpy as np
+
 from pycudaops.core.elements import Array, Shape, bits_type
 from pycudaops.core.geometry import VECTOR_BYTES
 from pycudaops.extend import (
@@ -124,14 +126,19 @@ class RepeatPixels(_Upsampling):
 class NearestUpsample(ImageLayer[RepeatPixels]):
     """Repeats each pixel: `y[i, j] = x[i // scale_y, j // scale_x]`, which is PyTorch's `nearest-exact`.
 
-    `scale` is a positive integer or a `(y, x)` pair. Without `alpha` and `beta`, `fprop` only copies, so it also takes
-    integer and bool arrays. `bprop` sums each block, and needs no earlier `fprop`.
+    `scale` is a positive whole number or a `(y, x)` pair. Without `alpha` and `beta`, `fprop` only copies, so it also
+    takes integer and bool arrays. `bprop` sums each block, and needs no earlier `fprop`.
     """
 
-    def __init__(self, scale: int | tuple[int, int] = 2, *, layout: str = "NCHW") -> None:
+    def __init__(self, scale: float | tuple[float, float] = 2, *, layout: str = "NCHW") -> None:
         check = Checker(self)
+
+        def check_whole(name: str, value: Any) -> int:
+            is_whole_float = isinstance(value, float | np.floating) and value.is_integer()
+            return check.integer(name, int(value) if is_whole_float else value)
+
         self.layout = check.choice("layout", layout, ROW_AXIS)
-        self.scale = check.pair("scale", scale, check.integer)
+        self.scale = check.pair("scale", scale, check_whole)
         super().__init__(RepeatPixels(self.scale, layout))
 
     def _default_input_shape(self, dy: Any) -> Shape:

@@ -130,7 +130,7 @@ class DeviceEngine(Engine):
         self._device, self._pack = device, PackDescriptors()
         self._lock = threading.Lock()
         self._kept: dict[str, tuple[ArraySpec, Any]] = {}
-        weakref.finalize(self, device.release_scratch)
+        weakref.finalize(self, device.release_memory)
 
     def _array(self, role: str, spec: ArraySpec) -> Any:
         """Return an array that lasts until the next one for that `role`."""

@@ -7,20 +7,35 @@ import tempfile
 from pathlib import Path
 
 from pycudaops.core import source as sources
-from pycudaops.core.errors import CompileError
+from pycudaops.core.errors import CompileError, UnavailableError
 from pycudaops.core.source import Source
-from pycudaops.runtime import cache, driver, reflection, toolkit
+from pycudaops.runtime import cache, cards, driver, libcuda, reflection, toolkit
 from pycudaops.runtime.signature import signatures_in_ptx
 
 STANDARD = "-std=c++17"
 
+_WITHOUT_NEW_MATH = ("-U_GNU_SOURCE", "-D_DEFAULT_SOURCE")
+"""From 2.42, glibc declares an `rsqrt` that clashes with CUDA's. These hide it, but also what <mutex> needs, so they
+are given only after that error."""
+_CLASH = re.compile(r"mathcalls\.h.*\b(rsqrt|sinpi|cospi)|\b(rsqrt|sinpi|cospi).*mathcalls\.h", re.DOTALL)
+_clashing: set[Path] = set()
 
-def _options(source: Source, private: Path) -> list[str]:
+
+def _options(source: Source, nvcc: Path, private: Path) -> list[str]:
     # We may be installed under a name that nvcc's shell would act on, so it gets a link to our headers.
     (link := private / "pycudaops").symlink_to(sources.KERNEL_FOLDER)
-    folders = (*source.include_dirs, *sources.header_folders(link))
-    standard = [] if any(option.lstrip("-").startswith("std") for option in source.options) else [STANDARD]
-    return [*standard, *source.options, *(f"-I{folder}" for folder in folders)]
+    options = [*source.options, *(f"-I{folder}" for folder in (*source.include_dirs, *sources.header_folders(link)))]
+    if not any(option.lstrip("-").startswith("std") for option in source.options):
+        options.append(STANDARD)
+    options.append("-Wno-deprecated-gpu-targets")  # On a V100, nvcc 12.8 and later would warn at every compilation.
+    chosen = " ".join([*source.options, *(f"{name}={text}" for name, text in os.environ.items() if "NVCC_" in name)])
+    if (host := toolkit.conda_compiler(nvcc)) and not re.search("ccbin|compiler-bindir", chosen, re.IGNORECASE):
+        options.append(f"-ccbin={host}")  # The environment has not been activated, which would have said so.
+    if nvcc in _clashing:
+        options += _WITHOUT_NEW_MATH
+    if cards.imitated:
+        options.append(f"-DIMITATED_ARCH={10 * cards.imitated.architecture}")
+    return options
 
 
 def _failure(source: Source, output: str, private: Path) -> CompileError:
@@ -40,11 +55,11 @@ def _outline(source: Source, nvcc: Path, options: list[str], private: Path) -> r
     return reflection.outline_of(reflection.own_text(source, finished.stdout))
 
 
-def _compile(source: Source, named: bool, nvcc: Path, target: toolkit.Target, private: Path) -> cache.Binary:
+def _compile(source: Source, named: bool, target: toolkit.Target, private: Path) -> cache.Binary:
     import pycuda.compiler
 
-    arch = f"{'compute' if target.ptx else 'sm'}_{target.architecture}"
-    text, options = source.text, _options(source, private)
+    nvcc, arch = target.nvcc, f"{'compute' if target.ptx else 'sm'}_{target.architecture}"
+    text, options = source.text, _options(source, nvcc, private)
     if named:
         outline = _outline(source, nvcc, [*options, f"-arch={arch}"], private)
         text += "".join(f"#undef {name}\n" for name, _ in source.macros)
@@ -70,7 +85,31 @@ def _compile(source: Source, named: bool, nvcc: Path, target: toolkit.Target, pr
     else:
         signatures = signatures_in_ptx(ptx)
     preprocessed = "".join(os.fsdecode(kept.read_bytes()) for kept in private.glob("*.ii"))
-    return cache.Binary(image, signatures, cache.other_headers(source, preprocessed))
+    return cache.Binary(image, signatures, cache.other_files(source, preprocessed, nvcc))
+
+
+def target_for(architecture: int) -> toolkit.Target:
+    """An imitated card gets its PTX, or if no nvcc here has that, the oldest that there is."""
+    if not cards.imitated:
+        return toolkit.choose_target(architecture)
+    try:
+        return toolkit.choose_target(architecture)._replace(ptx=True)
+    except UnavailableError:
+        nvcc = toolkit.choose_target(libcuda.first_architecture() or architecture).nvcc
+        return toolkit.Target(nvcc, min(toolkit.architectures_of(nvcc)), ptx=True)
+
+
+def _build(source: Source, architecture: int, named: bool) -> cache.Binary:
+    target = target_for(architecture)
+    is_known_to_clash = target.nvcc in _clashing
+    try:
+        with tempfile.TemporaryDirectory() as private:
+            return _compile(source, named, target, Path(private))
+    except CompileError as error:
+        if is_known_to_clash or not _CLASH.search(str(error)):
+            raise
+    _clashing.add(target.nvcc)
+    return _build(source, architecture, named)
 
 
 def compile_for_card(source: Source, architecture: int, *, named: bool) -> cache.Binary:
@@ -79,10 +118,8 @@ def compile_for_card(source: Source, architecture: int, *, named: bool) -> cache
     With `named`, which plans need, signatures have the names of parameters and fields, and a macro that `#if` misses is
     an error. Without it, any source that nvcc takes will do.
     """
-    nvcc = toolkit.find_nvcc()
-
-    def build() -> cache.Binary:
-        with tempfile.TemporaryDirectory() as private:
-            return _compile(source, named, nvcc, toolkit.require_compilers(architecture), Path(private))
-
-    return cache.cached(source, nvcc, (architecture, STANDARD, named and reflection.fingerprint()), build)
+    # Choosing an nvcc means running it, so entries are filed under the first, and each names the one that it is from.
+    first = next(iter(toolkit.every_nvcc()), None) or target_for(architecture).nvcc
+    machine = architecture, cards.imitated, libcuda.driver_version()
+    key = machine, STANDARD, named and reflection.fingerprint()
+    return cache.cached(source, first, key, lambda: _build(source, architecture, named))

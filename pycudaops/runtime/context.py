@@ -2,13 +2,12 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from pycudaops.core.errors import DeviceError, OutOfMemoryError
 from pycudaops.core.plan import Limits
-from pycudaops.runtime import driver, libcuda
+from pycudaops.runtime import cards, driver, libcuda
 
 _T = TypeVar("_T")
 
@@ -34,12 +33,13 @@ def _wrapper_for(handle: int) -> Any:
     current = cuda.Context.get_current()
     if current is not None and current.handle == handle:
         return current
-    libcuda.push_context(handle)
+    push, pop = libcuda.context_switch(handle)
+    push()
     wrapper = cuda.Context.attach()
     libcuda.undo_attach(handle)
     cuda.Context.pop()
     if current is not None:
-        libcuda.pop_context()  # PyCUDA has pushed its previous context, which was still on the driver's stack.
+        pop()  # PyCUDA has pushed its previous context, which was still on the driver's stack.
     return wrapper
 
 
@@ -49,15 +49,16 @@ class Context:
     def __init__(self, handle: int, unique: int | None) -> None:
         self.handle, self.unique = handle, unique
         self.cuda = driver.load()
+        self.side_uses = 0  # how often work has been queued that is not ordered with the default stream
+        self._push, self._pop = libcuda.context_switch(handle)
         with driver.translated_errors():
             self._wrapper = driver.keep_for_good(_wrapper_for(handle))
-            with self._pushed():
-                # No call on a handle is safe once its context is gone, but asking who owns an address is.
-                self._witness = int(driver.keep_for_good(self.cuda.mem_alloc(1)))
-                self.device, self.ordinal = self.cuda.Context.get_device(), libcuda.current_device()
+            # No call on a handle is safe once its context is gone, but asking who owns an address is.
+            self._witness = int(self._with_wrapper_pushed(lambda: driver.keep_for_good(self.cuda.mem_alloc(1))))
+            self.device, self.ordinal = self.call(self.cuda.Context.get_device), self.call(libcuda.current_device)
             major, minor = self.device.compute_capability()
-            self.architecture: int = 10 * major + minor
-            self.limits = Limits(self.device.multiprocessor_count, self.device.max_shared_memory_per_block_optin)
+            limits = Limits(self.device.multiprocessor_count, self.device.max_shared_memory_per_block_optin)
+        self.architecture, self.limits = cards.as_imitated(cards.Card(10 * major + minor, limits))
 
     @staticmethod
     def of(handle: int) -> "Context":
@@ -99,33 +100,34 @@ class Context:
 
     def shortage(self, size: int) -> str:
         """Return what to say when `size` bytes cannot be allocated."""
-        with self.current():
-            free, total = self.cuda.mem_get_info()
+        free, total = self.call(self.cuda.mem_get_info)
         return f"out of device memory: {size:,} bytes wanted, {free:,} of {total:,} free"
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        """Make this context current, for PyCUDA and the driver, and raise PyCUDA's errors as ours."""
-        self.require_alive()
-        with driver.translated_errors(), self._pushed():
-            yield
+    # Ctrl-C can land at the start of any Python function, such as a context manager's exit, and after any call. So each
+    # push below is the first call in a `try`, and its pop the first in the `finally`.
 
     def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
-        """Call one of PyCUDA's functions that needs only the driver's current context. It is quicker than `current`."""
+        """Call `function` with this context current for the driver, and raise PyCUDA's errors as ours."""
         self.require_alive()
-        libcuda.push_context(self.handle)
         try:
-            with driver.translated_errors():
-                return function(*arguments)
+            self._push()
+            return function(*arguments)
+        except self.cuda.Error as error:
+            raise DeviceError(str(error)) from error
         finally:
-            libcuda.pop_context()
+            self._pop()
 
-    @contextmanager
-    def _pushed(self) -> Iterator[None]:
+    def call_with_pycuda(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """A slower `call`, for what looks at PyCUDA's own stack of contexts, as the making of its objects does."""
+        self.require_alive()
+        with driver.translated_errors():
+            return self._with_wrapper_pushed(function, *arguments)
+
+    def _with_wrapper_pushed(self, function: Callable[..., _T], *arguments: Any) -> _T:
         before = libcuda.current_context()
-        self._wrapper.push()
         try:
-            yield
+            self._wrapper.push()
+            return function(*arguments)
         finally:
             self.cuda.Context.pop()
             # PyCUDA goes back to the top of its own stack, but PyTorch may have put another context in its place.
@@ -142,19 +144,20 @@ class Allocation:
 
     def __init__(self, context: Context, size: int) -> None:
         self.context, self.size = context, size
-        with context.current():
-            try:
-                self.memory = context.cuda.mem_alloc(min(size, 2**60))  # More would overflow the call.
-            except context.cuda.MemoryError:
-                raise OutOfMemoryError(context.shortage(size)) from None
+        context.call_with_pycuda(self._allocate)
         self.address = int(self.memory)
+
+    def _allocate(self) -> None:
+        try:
+            self.memory = self.context.cuda.mem_alloc(min(self.size, 2**60))  # More would overflow the call.
+        except self.context.cuda.MemoryError:
+            raise OutOfMemoryError(self.context.shortage(self.size)) from None
 
     def __del__(self) -> None:
         if self.memory is None:
             return
         if not self._exiting() and self.context.is_alive():
-            with self.context.current():
-                del self.memory
+            self.context.call_with_pycuda(delattr, self, "memory")
         else:
             # It goes with the process, or went with its context, and then the address may be another's by now.
             self._kept.append(self.memory)

@@ -12,6 +12,9 @@ Streams = tuple[int, ...]
 BoundPlan = Callable[[tuple[Any, ...], Streams], None]
 """Queues a plan, given the addresses of its arrays followed by its scalars."""
 
+Allocator = Callable[[Any], tuple[Any, int]]
+"""Makes a result of one shape and type, given the call's first array. It returns the result and its address."""
+
 Pool = Callable[[Any, int], tuple[object, int]]
 """Lends scratch space, given a device and a size. It returns what keeps the memory, and its address."""
 
@@ -20,13 +23,18 @@ class Device(Protocol):
     @property
     def limits(self) -> Limits: ...
 
-    def bind(self, plan: Plan, pool: Pool | None = None) -> BoundPlan:
-        """Compile what `plan` needs, and check all its launches. Scratch is from `pool`, or else the device's own."""
+    def bind(self, plan: Plan, pool: Pool | None, loaded: dict[Any, Any]) -> BoundPlan:
+        """Compile what `plan` needs, and check all its launches. Scratch is from `pool`, or else the device's own.
+
+        The caller keeps `loaded` for its next plan. Code that the device has put there is not checked for edits again.
+        """
 
     def wait(self, stream: int) -> None:
         """Return when all that is queued on `stream` has run."""
 
     def allocate(self, shape: Shape, dtype: DType) -> Any: ...
+
+    def allocator(self, shape: Shape, dtype: DType) -> Allocator: ...
 
     def upload(self, host: Array, *, out: Any = None) -> Any: ...
 
@@ -39,6 +47,7 @@ class Device(Protocol):
         """Return the part of an array that begins at flat element `start`, as an array of `shape`."""
 
     def free_bytes(self) -> int:
-        """Return the free memory, and the scratch space that would be let go to make room."""
+        """Return the free memory, and the scratch space and idle memory that would be let go to make room."""
 
-    def release_scratch(self) -> None: ...
+    def release_memory(self) -> None:
+        """Let go of those two."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from pycudaops.core.elements import DType, Shape, bits_type
 from pycudaops.runtime import libcuda
-from pycudaops.runtime.context import Allocation, Context
+from pycudaops.runtime.context import Context
 
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13  # of DLDeviceType
 _TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}  # by DLDataTypeCode
@@ -85,12 +85,12 @@ def borrow(array: Any, name: str) -> Borrowed:
 class _Offer:
     """Exports a result, which is ready in the order of the default stream. It keeps the memory, but not the array."""
 
-    def __init__(self, context: Context, allocation: Allocation | None, shape: Shape, dtype: DType) -> None:
-        self._context, self._allocation, self._shape, self._dtype = context, allocation, shape, dtype
+    def __init__(self, context: Context, memory: Any, shape: Shape, dtype: DType) -> None:
+        self._context, self._memory, self._shape, self._dtype = context, memory, shape, dtype
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
-        data = (self._allocation.address, False) if self._allocation else bytearray()
+        data = (int(self._memory), False) if self._memory else bytearray()
         return {"version": 3, "shape": self._shape, "typestr": bits_type(self._dtype).str, "data": data}
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -102,8 +102,8 @@ class _Offer:
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("a result of pycudaops is exported only where it is, with no copy")
         if stream not in (None, 0, libcuda.LEGACY_STREAM, _NO_ORDERING):
-            with self._context.current():
-                libcuda.order([0], then=[stream or 0])
+            self._context.call(libcuda.order, [0], [stream or 0])
+        self._context.side_uses += 1  # The reader may let go of the memory while its own work is still queued.
         # NumPy builds the capsule without reading the memory, and its deleter is safe to call from any thread.
         capsule = np.asarray(self).__dlpack__()
         tensor, _ = _open(capsule)
@@ -115,8 +115,8 @@ class _Offer:
         return sys.modules["jax.numpy"].from_dlpack(self)
 
 
-def offer(array: Any, context: Context, allocation: Allocation | None) -> None:
+def offer(array: Any, context: Context, memory: Any) -> None:
     """Let other libraries read a new `GPUArray` in the right order, which its own interface does not give."""
-    exporter = _Offer(context, allocation, array.shape, array.dtype)
+    exporter = _Offer(context, memory, array.shape, array.dtype)
     array.__dlpack__, array.__dlpack_device__ = exporter.__dlpack__, exporter.__dlpack_device__
     array.__jax_array__ = exporter.to_jax  # `jax.numpy.asarray` looks for this first.

@@ -23,13 +23,18 @@ def _note_fork() -> None:
     forked = forked or _initialise.cache_info().currsize > 0
 
 
-os.register_at_fork(after_in_child=_note_fork)
+if hasattr(os, "register_at_fork"):  # Windows does not fork.
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+def require_recent() -> None:
+    if libcuda.driver_version() < (12, 0):
+        raise UnavailableError("the NVIDIA driver is too old: update it to 525 or later")
 
 
 def import_pycuda() -> Any:
     """Return `pycuda.driver` without initialising CUDA."""
-    if libcuda.driver_version() < (12, 0):
-        raise UnavailableError("the NVIDIA driver is too old: update it to 525 or later")
+    require_recent()
     try:
         import pycuda.driver
     except ImportError as error:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Hashable
+from functools import cached_property, lru_cache
 from math import prod
 from typing import Any
 
@@ -9,13 +10,14 @@ import numpy as np
 
 from pycudaops.core.elements import Array, DType, Shape
 from pycudaops.core.errors import OutOfMemoryError
-from pycudaops.core.plan import Plan
-from pycudaops.runtime import dlpack, libcuda
+from pycudaops.core.plan import Limits, Plan
+from pycudaops.runtime import cards, dlpack, libcuda
 from pycudaops.runtime.context import Allocation, Context
-from pycudaops.runtime.device import BoundPlan, Pool, Streams
+from pycudaops.runtime.device import Allocator, BoundPlan, Pool, Streams
 from pycudaops.runtime.launcher import Step, launcher
 from pycudaops.runtime.modules import Modules
 from pycudaops.runtime.packing import Packer, find_signature, pack_launch
+from pycudaops.runtime.pool import MemoryPool
 
 _SCRATCH_STREAMS = 256
 """Nothing tells us when a stream is destroyed, so beyond this many the oldest one's scratch space is let go."""
@@ -27,12 +29,20 @@ class Gpu:
     """Get it from `Gpu.of`. Any number of threads may use it at once, with or without a context current."""
 
     def __init__(self, context: Context) -> None:
-        self.context, self.limits, self.modules = context, context.limits, Modules(context)
+        self.context, self.modules = context, Modules(context)
         self._scratch: dict[Hashable, Allocation] = {}  # by stream
         self._scratch_lock = threading.RLock()
+        self._results = MemoryPool(context, self._allocate_bytes)
+        self._allocators = lru_cache(maxsize=1024)(self.allocator)
 
     def __str__(self) -> str:
         return f"context {self.context.unique} on {self.context.device.name()}"
+
+    @cached_property
+    def limits(self) -> Limits:
+        """Every plan asks for these. A kernel from a registry does not, and so may run on an older card."""
+        cards.require_supported(self.context.architecture)
+        return self.context.limits
 
     @staticmethod
     def of(context: Context) -> "Gpu":
@@ -42,15 +52,21 @@ class Gpu:
     def default() -> "Gpu":
         return Gpu.of(Context.default())
 
-    def bind(self, plan: Plan, pool: Pool | None = None) -> BoundPlan:
-        sources = dict.fromkeys(launch.source for launch in plan.launches)
-        modules = {source: self.modules.get(source, named=True) for source in sources}
+    def bind(self, plan: Plan, pool: Pool | None, loaded: dict[Any, Any]) -> BoundPlan:
+        # A source takes microseconds to hash, so it is known by its identity. Its entry keeps it alive.
+        if new := {id(each.source): each.source for each in plan.launches if (self, id(each.source)) not in loaded}:
+            for source, module in zip(new.values(), self.modules.get(list(new.values()), named=True), strict=True):
+                loaded[self, id(source)] = module, source
         packer, steps = Packer(), []
         for launch in plan.launches:
-            find_signature(modules[launch.source].signatures, launch)
-            handle, compiled = modules[launch.source].function(launch.kernel)
-            place = pack_launch(packer, launch, compiled, self.limits)
-            steps.append(Step(launch.kernel, handle, launch.grid, launch.block, launch.shared_bytes, *place))
+            module, _ = loaded[self, id(launch.source)]
+            signature = find_signature(module.signatures, launch)
+            handle, compiled = module.function(launch.kernel)
+            start, geometry = (
+                pack_launch(packer, launch, compiled, self.limits),
+                (*launch.grid, *launch.block, launch.shared_bytes),
+            )
+            steps.append(Step(launch.kernel, handle, geometry, start, signature.size))
         queue, size = launcher(self.context, steps, packer), plan.scratch_bytes
         if not size:
             return queue
@@ -85,31 +101,53 @@ class Gpu:
         try:
             return Allocation(self.context, size)
         except OutOfMemoryError:
-            self.release_scratch()
+            self.make_room()
         return Allocation(self.context, size)
+
+    def make_room(self) -> bool:
+        """Free all that we keep on this card, in any context. Return whether there was any."""
+        holders = [gpu for gpu in list(_gpus.values()) if gpu.context.ordinal == self.context.ordinal]
+        held = sum(gpu._kept_bytes() for gpu in holders)
+        for gpu in holders:
+            gpu._scratch.clear()  # Its lock is not taken, since its owner may be waiting for ours.
+            gpu._results.release()
+        return held > 0
+
+    def _kept_bytes(self) -> int:
+        return self._results.idle_bytes + sum(held.size for held in list(self._scratch.values()))
 
     def free_bytes(self) -> int:
         with self._scratch_lock:
             free, _ = self.context.call(self.context.cuda.mem_get_info)
-            return int(free) + sum(held.size for held in self._scratch.values())
+            return int(free) + self._kept_bytes()
 
-    def release_scratch(self) -> None:
+    def release_memory(self) -> None:
         with self._scratch_lock:
             self._scratch.clear()
+        self._results.release()
 
     def wait(self, stream: int) -> None:
         self.context.call(libcuda.wait_for_stream, stream)
 
     def allocate(self, shape: Shape, dtype: DType) -> Any:
-        import pycuda.gpuarray
+        return self._allocators(tuple(shape), dtype)(None)[0]
 
-        size = prod(shape) * dtype.itemsize
-        allocation = self._allocate_bytes(size) if size else None
-        with self.context.current():
-            array = pycuda.gpuarray.GPUArray(shape, dtype, gpudata=allocation and allocation.memory)
-        # Set last, so released last: the allocation then holds the only reference, and frees it from any thread.
-        dlpack.offer(array, self.context, allocation)
-        return array
+    def allocator(self, shape: Shape, dtype: DType) -> Allocator:
+        from pycuda.gpuarray import GPUArray
+
+        # PyCUDA's constructor takes longer than a launch, and needs a context, so each array copies this one.
+        attributes = vars(self.context.call_with_pycuda(lambda: GPUArray(shape, dtype, gpudata=0)))
+        context, lend, size = self.context, self._results.lend, prod(shape) * dtype.itemsize
+        block_size = size and self._results.block_size(size)
+
+        def allocate(_: Any) -> tuple[Any, int]:
+            array = GPUArray.__new__(GPUArray)
+            array.__dict__ = attributes.copy()
+            array.gpudata = loan = lend(block_size) if size else None
+            dlpack.offer(array, context, loan)
+            return array, int(loan or 0)
+
+        return allocate
 
     def upload(self, host: Array, repeats: int = 1, *, out: Any = None) -> Any:
         """Return `repeats` copies of `host`, joined along the first axis. Unlike `to_gpu`, this takes bfloat16."""
@@ -133,5 +171,5 @@ class Gpu:
         return host
 
     def window(self, array: Any, start: int, shape: Shape) -> Any:
-        with self.context.current():
-            return type(array)(shape, array.dtype, gpudata=int(array.gpudata or 0) + start * array.itemsize, base=array)
+        address = int(array.gpudata or 0) + start * array.itemsize
+        return self.context.call_with_pycuda(lambda: type(array)(shape, array.dtype, gpudata=address, base=array))

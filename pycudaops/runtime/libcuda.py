@@ -1,9 +1,10 @@
 """The driver calls that PyCUDA does not wrap, or that must work without it."""
 
 import ctypes
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
-from functools import cache
+from functools import cache, partial
 
 from pycudaops.core.errors import DeviceError, UnavailableError
 
@@ -21,6 +22,8 @@ def library(blocking: bool = False) -> ctypes.CDLL:
     try:
         return (ctypes.CDLL if blocking else ctypes.PyDLL)("libcuda.so.1")
     except OSError:
+        if sys.platform == "win32":
+            raise UnavailableError("on Windows the GPU is reached only from WSL") from None
         raise UnavailableError(
             "no NVIDIA driver was found (libcuda.so.1). Install one from https://www.nvidia.com/drivers, "
             "or start the container with --gpus all"
@@ -43,6 +46,13 @@ def driver_version() -> tuple[int, int]:
     version = c_int()
     _call("cuDriverGetVersion", byref(version))
     return version.value // 1000, version.value % 1000 // 10
+
+
+def first_architecture() -> int | None:
+    """Return that of the first card, such as 90, or None if there is no card."""
+    major, minor = c_int(), c_int()
+    failed = library().cuInit(0) or library().cuDeviceComputeCapability(byref(major), byref(minor), 0)
+    return None if failed else 10 * major.value + minor.value
 
 
 def pointer_context(address: int) -> int | None:
@@ -84,12 +94,12 @@ def replace_context(handle: int) -> None:
     _call("cuCtxSetCurrent", c_void_p(handle))
 
 
-def push_context(handle: int) -> None:
-    _call("cuCtxPushCurrent_v2", c_void_p(handle))
-
-
-def pop_context() -> None:
-    _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+def context_switch(handle: int) -> tuple[Callable[[], int], Callable[[], int]]:
+    """Return calls that push a context and pop it. They run no Python code, so Ctrl-C cannot land inside them."""
+    return (
+        partial(library().cuCtxPushCurrent_v2, c_void_p(handle)),
+        partial(library().cuCtxPopCurrent_v2, byref(c_void_p())),
+    )
 
 
 def order(first: Sequence[int], then: Sequence[int]) -> None:

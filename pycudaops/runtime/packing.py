@@ -4,43 +4,45 @@ import ctypes
 import operator
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from math import prod
+from functools import lru_cache
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pycudaops.core.elements import DType
 from pycudaops.core.errors import PlanError
-from pycudaops.core.geometry import VECTOR_BYTES, round_up
+from pycudaops.core.geometry import VECTOR_BYTES
 from pycudaops.core.plan import Buffer, Launch, Limits, Scalar
 from pycudaops.runtime.signature import CType, Signature
 
-_INTEGER_CODES = {1: "b", 2: "h", 4: "i", 8: "q"}
-_FLOAT_CODES = {2: "e", 4: "f", 8: "d"}
 _MAX_ARGUMENT_BYTES = 4096
+_CALLS_BEFORE_TUNING = 3
+
+_Hole = tuple[int, str, int, int]
+"""An argument that changes between calls: its offset and `struct` format, a value's slot, and what is added to that."""
 
 
-class _Hole(NamedTuple):
-    """An argument that changes between calls: the value in `slot`, plus `shift`."""
-
-    offset: int
-    code: str
-    slot: int
-    shift: int = 0
-
-
-def _code(ctype: CType) -> str:
-    """Return the `struct` format of a number."""
-    if ctype.kind == "float":
-        return _FLOAT_CODES[ctype.size]
-    return _INTEGER_CODES[ctype.size] if ctype.kind == "int" else _INTEGER_CODES[ctype.size].upper()
-
-
-def _can_point_to(element: CType | None, buffer: Buffer) -> bool:
+@lru_cache(maxsize=1024)
+def _can_point_to(element: CType | None, dtype: DType) -> bool:
     """Bytes, vectors and structs may lie over anything, and unsigned integers over any elements of their size."""
     if element is None or element.size == 1 or element.kind not in ("int", "uint", "float", "bfloat"):
         return True
-    return element.size == buffer.itemsize if element.kind == "uint" else str(element) == buffer.dtype.name
+    return element.size == dtype.itemsize if element.kind == "uint" else str(element) == dtype.name
+
+
+@lru_cache(maxsize=1024)
+def _has_layout(ctype: CType, dtype: DType, shape: tuple[int, ...] = ()) -> bool:
+    """Whether NumPy's bytes for `dtype` and `shape` are already those of `ctype`."""
+    if shape:
+        element = ctype.element if ctype.kind == "array" else None
+        return bool(element and shape[0] * element.size == ctype.size and _has_layout(element, dtype, shape[1:]))
+    if not dtype.fields:
+        return dtype.isnative and str(ctype) == dtype.name
+    return (dtype.itemsize, dtype.fields.keys()) == (ctype.size, ctype.fields.keys()) and all(
+        dtype.fields[name][1] == offset and _has_layout(member, dtype[name])
+        for name, (offset, member) in ctype.fields.items()
+    )
 
 
 def _refusal(name: str, value: object, rule: str, kind: type[Exception] = TypeError) -> Exception:
@@ -56,43 +58,49 @@ def _require_names(what: str, given: Mapping[str, Any], expected: Sequence[str])
 
 
 class Packer:
-    """Lays out the arguments of one or more launches in one buffer."""
+    """Lays out the arguments of one or more launches in `data`. `fill(values)` then writes a call's own among them."""
 
     def __init__(self) -> None:
         self.data = bytearray()
         self._holes: list[_Hole] = []
+        self._calls = 0
 
-    def add(self, signature: Signature, arguments: Sequence[Any]) -> tuple[int, int]:
-        """Append the arguments of a launch, and return where they start and their size."""
-        start, size = round_up(len(self.data), VECTOR_BYTES), 0
-        for (name, ctype), value in zip(signature.parameters, arguments, strict=True):
-            size = round_up(size, ctype.alignment) + ctype.size
-            self.data += bytes(start + size - len(self.data))
-            self._write(name, ctype, value, start + size - ctype.size)
-        return start, size
+    def add(self, signature: Signature, arguments: Sequence[Any]) -> int:
+        """Append the arguments of a launch, and return where they start."""
+        start = len(self.data) + -len(self.data) % VECTOR_BYTES
+        self.data += bytes(start + signature.size - len(self.data))
+        for (name, ctype), offset, value in zip(signature.parameters, signature.offsets, arguments):  # noqa: B905
+            self._write(name, ctype, value, start + offset)
+        return start
 
     def _write(self, name: str, ctype: CType, value: Any, offset: int) -> None:
-        if ctype.kind == "pointer":
-            self._write_pointer(name, ctype, value, offset)
-        elif ctype.kind == "struct":
+        """Each new shape passes all its arguments through here, so the usual ones come first."""
+        kind, given = ctype.kind, type(value)
+        if given is int and value in ctype.integers:
+            struct.pack_into(ctype.format, self.data, offset, value)
+        elif kind == "pointer":
+            if isinstance(value, Buffer):
+                if not _can_point_to(ctype.element, value.dtype):
+                    raise _refusal(name, value, f"an array of {ctype.element}")
+                self._holes.append((offset, "=Q", value.slot, value.offset))
+            elif value is not None:
+                raise _refusal(name, value, "one of the plan's arrays, or None")
+        elif given is Scalar and (ctype.format or (kind == "struct" and not ctype.fields)):
+            self._holes.append((offset, ctype.format or f"={ctype.size}s", value.slot, 0))
+        elif (
+            kind in ("struct", "array")
+            and given in (np.void, np.ndarray)
+            and _has_layout(ctype, value.dtype, value.shape)
+        ):
+            self.data[offset : offset + ctype.size] = value.tobytes()
+        elif kind == "struct":
             self._write_struct(name, ctype, value, offset)
-        elif ctype.kind == "array":
+        elif kind == "array":
             self._write_array(name, ctype, value, offset)
-        elif isinstance(value, Scalar) and ctype.kind != "bfloat":
-            self._holes.append(_Hole(offset, _code(ctype), value.slot))
-        elif ctype.kind in ("float", "bfloat"):
+        elif kind in ("float", "bfloat"):
             self._write_float(name, ctype, value, offset)
         else:
             self._write_integer(name, ctype, value, offset)
-
-    def _write_pointer(self, name: str, ctype: CType, value: Any, offset: int) -> None:
-        if value is None:
-            return
-        if not isinstance(value, Buffer):
-            raise _refusal(name, value, "one of the plan's arrays, or None")
-        if not _can_point_to(ctype.element, value):
-            raise _refusal(name, value, f"an array of {ctype.element}")
-        self._holes.append(_Hole(offset, "Q", value.slot, value.offset))
 
     def _write_float(self, name: str, ctype: CType, value: Any, offset: int) -> None:
         if not isinstance(value, float | Real):
@@ -121,6 +129,10 @@ class Packer:
         items = value.tolist() if isinstance(value, np.ndarray) else value
         if not isinstance(items, tuple | list) or len(items) * step != ctype.size:
             raise _refusal(name, value, f"a sequence of {ctype.size // step}")
+        if ctype.element.kind == "float" and step > 2 and set(map(type, items)) == {float}:  # A filter's many taps.
+            with np.errstate(over="ignore"):
+                self.data[offset : offset + ctype.size] = np.array(items, str(ctype.element)).tobytes()
+            return
         for i, item in enumerate(items):
             self._write(f"{name}[{i}]", ctype.element, item, offset + i * step)
 
@@ -140,36 +152,37 @@ class Packer:
         for field, (place, member) in ctype.fields.items():
             self._write(f"{name}.{field}", member, fields[field], offset + place)
 
-    def filler(self, buffer: Any) -> Callable[[tuple[Any, ...]], object]:
-        """Return a function that writes the arguments to `buffer`, given the values of a call. Every call runs it."""
-        buffer[: len(self.data)] = self.data
-        if not self._holes:
-            return lambda values: buffer  # This keeps the buffer, into which launches point.
+    def fill(self, values: tuple[Any, ...]) -> None:
+        """Many shapes are seen only once. For one that comes again, a faster function takes this method's place."""
+        self._calls += 1
+        if self._calls == _CALLS_BEFORE_TUNING and self._holes:
+            vars(self)["fill"] = self._tuned_fill()
+        for offset, code, slot, shift in self._holes:
+            struct.pack_into(code, self.data, offset, values[slot] + shift if shift else values[slot])
 
-        # One `pack_into` writes all: the holes, and the constant stretches between them.
-        layout, items, end = "=", list[bytes | _Hole](), 0
-        for hole in sorted(self._holes):
-            if hole.offset > end:
-                layout += f"{hole.offset - end}s"
-                items.append(bytes(self.data[end : hole.offset]))
-            layout, end = layout + hole.code, hole.offset + struct.calcsize(f"={hole.code}")
-            items.append(hole)
+    def _tuned_fill(self) -> Callable[[tuple[Any, ...]], object]:
+        """One `pack_into` writes all: the holes, and the constant stretches between them."""
+        data, layout, items, end = self.data, "=", list[bytes | tuple[int, int]](), 0
+        for offset, code, slot, shift in sorted(self._holes):
+            if offset > end:
+                layout += f"{offset - end}s"
+                items.append(bytes(data[end:offset]))
+            layout, end = layout + code[1:], offset + struct.calcsize(code)
+            items.append((slot, shift))
         constants = tuple(dict.fromkeys(item for item in items if isinstance(item, bytes)))
-        shifted = list(dict.fromkeys((hole.slot, hole.shift) for hole in self._holes if hole.shift))
+        shifted = list(dict.fromkeys((slot, shift) for _, _, slot, shift in self._holes if shift))
         places = {item: i for i, item in enumerate((*constants, *shifted))}
 
-        def position(item: bytes | _Hole) -> int:
+        def position(item: bytes | tuple[int, int]) -> int:
             """Count in (constants, shifted addresses, values). The scratch space's slot counts from the end."""
-            if isinstance(item, bytes):
-                return places[item]
-            return places[item.slot, item.shift] if item.shift else item.slot + len(places) * (item.slot >= 0)
+            return places[item] if item in places else item[0] + len(places) * (item[0] >= 0)
 
         pack_into, positions = struct.Struct(layout).pack_into, list(map(position, items))
         pick = operator.itemgetter(*positions) if len(items) > 1 else lambda given: (given[positions[0]],)
         if not shifted:
-            return lambda values: pack_into(buffer, 0, *pick(constants + values))
+            return lambda values: pack_into(data, 0, *pick(constants + values))
         return lambda values: pack_into(
-            buffer, 0, *pick((*constants, *[values[slot] + shift for slot, shift in shifted], *values))
+            data, 0, *pick((*constants, *[values[slot] + shift for slot, shift in shifted], *values))
         )
 
 
@@ -187,20 +200,25 @@ def find_signature(signatures: Mapping[str, Signature], launch: Launch) -> Signa
     return signatures[launch.kernel]
 
 
-def pack_launch(packer: Packer, launch: Launch, kernel: Compiled, limits: Limits) -> tuple[int, int]:
+def pack_launch(packer: Packer, launch: Launch, kernel: Compiled, limits: Limits) -> int:
     """Add `launch` to `packer`, or raise `PlanError` if the driver would refuse it or the kernel misread it."""
+    signature, (x, y, z), given = kernel.signature, launch.block, launch.arguments
     try:
-        if (threads := prod(launch.block)) > kernel.max_threads:
-            raise ValueError(f"a block has {threads} threads, but this kernel's limit is {kernel.max_threads}")
+        if x * y * z > kernel.max_threads:
+            raise ValueError(f"a block has {x * y * z} threads, but this kernel's limit is {kernel.max_threads}")
         if (shared := launch.shared_bytes + kernel.static_shared_bytes) > limits.shared_bytes:
             raise ValueError(f"a block has {shared} bytes of shared memory, but the limit is {limits.shared_bytes}")
-        names = [name for name, _ in kernel.signature.parameters]
-        # A trailing underscore lets a plan give an argument whose name Python or `launch` has taken.
-        given = {name if name in names else name.removesuffix("_"): v for name, v in launch.arguments.items()}
-        _require_names("the kernel", given, names)
-        start, size = packer.add(kernel.signature, [given[name] for name in names])
-        if size > _MAX_ARGUMENT_BYTES:
-            raise ValueError(f"its arguments take {size} bytes, but the limit is {_MAX_ARGUMENT_BYTES}")
+        if signature.size > _MAX_ARGUMENT_BYTES:
+            raise ValueError(f"its arguments take {signature.size} bytes, but the limit is {_MAX_ARGUMENT_BYTES}")
+        return packer.add(signature, [given[key] for key in _keys_in_order(signature, tuple(given))])
     except (TypeError, ValueError) as error:
         raise PlanError(launch.complaint(error)) from None
-    return start, size
+
+
+@lru_cache(maxsize=1024)
+def _keys_in_order(signature: Signature, keys: tuple[str, ...]) -> list[str]:
+    """A trailing underscore lets a plan give an argument whose name Python or `launch` has taken."""
+    names = [name for name, _ in signature.parameters]
+    by_name = {key if key in names else key.removesuffix("_"): key for key in keys}
+    _require_names("the kernel", by_name, names)
+    return [by_name[name] for name in names]

@@ -2,8 +2,8 @@
 
 import sys
 
-from pycudaops.core.errors import UnavailableError
-from pycudaops.runtime import toolkit
+from pycudaops.core.errors import DeviceError, UnavailableError
+from pycudaops.runtime import cards, driver, toolkit
 from pycudaops.runtime.device import Device
 from pycudaops.runtime.gpu import Gpu
 
@@ -24,8 +24,8 @@ class Placement:
             return None
         try:
             return self._find_gpu()
-        except UnavailableError as error:
-            if self._choice == "gpu":
+        except (UnavailableError, DeviceError) as error:
+            if self._choice == "gpu" or (isinstance(error, DeviceError) and not driver.forked):
                 raise
             self._choice, self._notices = "cpu", [f"{self._owner}: using the CPU, since {str(error).splitlines()[0]}"]
             return None
@@ -38,6 +38,7 @@ class Placement:
 
     def _find_gpu(self) -> Device:
         if (gpu := Gpu.default()) not in self._usable:
-            toolkit.require_compilers(gpu.context.architecture)
+            cards.require_supported(gpu.context.architecture)
+            toolkit.choose_target(gpu.context.architecture)
             self._usable.add(gpu)
         return gpu

@@ -2,49 +2,58 @@
 
 import json
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
+from pycudaops.core.geometry import round_up
 from pycudaops.core.plan import MAX_THREADS
 
+# For `struct`, by size.
+_FORMATS = {
+    "int": {1: "=b", 2: "=h", 4: "=i", 8: "=q"},
+    "uint": {1: "=B", 2: "=H", 4: "=I", 8: "=Q"},
+    "word": {1: "=b", 2: "=h", 4: "=i", 8: "=q"},
+    "float": {2: "=e", 4: "=f", 8: "=d"},
+}
 
-class CType(NamedTuple):
+
+class CType:
     """`kind` is "int", "uint", "float", "bfloat", "pointer", "array" or "struct".
 
     PTX says less: there "word" stands for any integer or pointer, and a struct or a `__half` has no fields.
     """
 
-    kind: str
-    size: int
-    alignment: int
-    element: "CType | None"  # what a pointer points to or an array holds, unless that is void
-    fields: "dict[str, tuple[int, CType]]"  # with their offsets
+    def __init__(self, kind: str, size: int, alignment: int, element: Any, fields: dict[str, Any]) -> None:
+        self.kind, self.size, self.alignment = kind, size, alignment
+        self.element: CType | None = element and CType(*element)  # of a pointer or an array, unless that is void
+        self.fields = {name: (int(offset), CType(*described)) for name, (offset, described) in fields.items()}
+        self.format = _FORMATS.get(kind, {}).get(size, "")
+        count = 256**size if self.format and kind != "float" else 0
+        self.integers = range(count) if kind == "uint" else range(-count // 2, count // 2)  # those that `format` takes
 
     def __str__(self) -> str:
         return f"{self.kind}{8 * self.size}"
 
 
-class Signature(NamedTuple):
-    max_threads: int  # in a block, by the kernel's `__launch_bounds__`
-    parameters: tuple[tuple[str, CType], ...]
-
-
-def _load_type(kind: str, size: int, alignment: int, element: Any, fields: dict[str, Any]) -> CType:
-    members = {name: (offset, _load_type(*described)) for name, (offset, described) in fields.items()}
-    return CType(kind, size, alignment, element and _load_type(*element), members)
+class Signature:
+    def __init__(self, max_threads: int, parameters: list[Any]) -> None:
+        self.max_threads = max_threads  # in a block, by the kernel's `__launch_bounds__`
+        self.parameters = [(str(name), CType(*described)) for name, described in parameters]
+        self.offsets, self.size = list[int](), 0
+        for _, ctype in self.parameters:
+            self.offsets.append(round_up(self.size, ctype.alignment))
+            self.size = self.offsets[-1] + ctype.size
 
 
 def load_signatures(text: str) -> dict[str, Signature]:
-    return {
-        kernel: Signature(max_threads, tuple((name, _load_type(*described)) for name, described in parameters))
-        for kernel, (max_threads, parameters) in json.loads(text).items()
-    }
+    return {kernel: Signature(*described) for kernel, described in json.loads(text).items()}
 
 
-def _ptx_type(declaration: str) -> CType:
+def _ptx_type(declaration: str) -> tuple[Any, ...]:
+    """Return the arguments of `CType`."""
     if array := re.search(r"\.align (\d+) \.b8 \S+\[(\d+)\]", declaration):
-        return CType("struct", int(array[2]), int(array[1]), None, {})
+        return "struct", int(array[2]), int(array[1]), None, {}
     letter, bits = re.findall(r"\.([usbf])(\d+)\b", declaration)[0]
-    return CType("float" if letter == "f" else "word", int(bits) // 8, int(bits) // 8, None, {})
+    return "float" if letter == "f" else "word", int(bits) // 8, int(bits) // 8, None, {}
 
 
 def signatures_in_ptx(ptx: str) -> str:

@@ -15,6 +15,12 @@ def _share_within(errors: Array, pixels: float) -> float:
     return float(np.count_nonzero(errors <= pixels) / max(errors.size, 1))
 
 
+def flow_scores(flow: Array, truth: Array) -> tuple[float, float, float]:
+    """Return the mean error, and the shares of the pixels with ground truth that are within 1 and 3 pixels of it."""
+    errors = endpoint_errors(flow, truth)
+    return float(errors.mean(dtype=np.float64)), _share_within(errors, 1), _share_within(errors, 3)
+
+
 def precision(matches: Array, truth: Array) -> float:
     """Return the share of matches within 10 pixels, among those with ground truth at their `.txt` coordinates."""
     x, y = np.rint(matches[:, :2] + 0.5).astype(int).clip(0, np.subtract(truth.shape[1::-1], 1)).T

@@ -11,11 +11,15 @@ from typing import Any
 from pycudaops.extend import Benchmark, Case, Declaration, Stopwatch
 from pycudaops.runtime.gpu import Gpu
 from pycudaops.runtime.registry import KernelRegistry
+from pycudaops.testing import everyday, first_calls
 from pycudaops.testing.compare import Mismatch, compare, generator_for, poison
 from pycudaops.testing.samples import check_samples
 from pycudaops.testing.selftest import Tracker
 
 _HOST_CALLS = 5000
+
+TABLES = {"Everyday": everyday.timings, "FirstCalls": first_calls.timings}
+"""Those that belong to no one layer."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +115,7 @@ def _host_microseconds(case: Case, torch: Any = None) -> float:
     return (time.perf_counter() - start) / _HOST_CALLS * 1e6
 
 
-def run(declarations: Sequence[Declaration], track: Tracker, peers: bool = True) -> Report:
+def run(declarations: Sequence[Declaration], track: Tracker, peers: bool = True, tables: Sequence[str] = ()) -> Report:
     with KernelRegistry():
         stopwatch, torch = Stopwatch(), _load_torch() if peers else None
         copy_rate = stopwatch.copy_rate()
@@ -126,4 +130,6 @@ def run(declarations: Sequence[Declaration], track: Tracker, peers: bool = True)
                 report.layers.append(LayerTimings(name, mean, host, rows, tensors))
             if table := list(track(declaration.timings(), description=name)):
                 report.tables[name] = table
+        for name in tables:
+            report.tables[name] = list(track(TABLES[name](torch), description=name))
         return report

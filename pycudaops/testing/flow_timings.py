@@ -30,7 +30,7 @@ def _measure(gpu: Gpu, quality: str, pair: list[Any]) -> tuple[float, float]:
         gpu.wait(stream=0)
 
     ms = 1000 * median(timeit.repeat(work, number=1, repeat=21))
-    gpu.release_scratch()
+    gpu.release_memory()
     free, _motion = gpu.free_bytes(), flow.estimate(*pair)
     return ms, (free - gpu.context.cuda.mem_get_info()[0]) / 1e9
 

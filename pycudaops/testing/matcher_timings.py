@@ -50,7 +50,7 @@ def _time_row(width: int, height: int, downscale: int) -> dict[str, Any]:
     whole_ms = _milliseconds(lambda: matcher.match(*pair))
 
     # The kernels are loaded by now, so all that a new matcher takes is its own.
-    gpu.release_scratch()
+    gpu.release_memory()
     fresh, free = Matcher(downscale=downscale, device="gpu"), gpu.free_bytes()
     fresh.match(*pair)
     return {

@@ -1,21 +1,23 @@
 """Runs a declaration's cases against the NumPy reference, on the GPU or under emulation, and makes its bad calls."""
 
-import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from pycudaops.core.errors import DeviceError
 from pycudaops.extend import BadCall, Case, Declaration
-from pycudaops.runtime import toolkit
+from pycudaops.runtime import cards, toolkit
+from pycudaops.runtime.compiler import target_for
 from pycudaops.runtime.device import Device
 from pycudaops.runtime.gpu import Gpu
+from pycudaops.runtime.parallel import core_count
 from pycudaops.testing.compare import Mismatch, check_case
 from pycudaops.testing.emulator import Emulator, KernelFault
+
+_T = TypeVar("_T")
 
 Tracker = Callable[..., Iterable[Any]]
 """Passes a sequence through, showing progress, as rich's `Progress.track` does."""
@@ -36,23 +38,23 @@ def locate(emulate: bool) -> str:
         toolkit.find_host_compiler(), toolkit.find_headers()
         return "host emulation"
     context = Gpu.default().context
-    toolkit.require_compilers(context.architecture)
-    return str(context.device.name())
+    cards.require_supported(context.architecture)
+    target, name = target_for(context.architecture), str(context.device.name())
+    return f"{name} as sm_{context.architecture}, from compute_{target.architecture}" if cards.imitated else name
 
 
 def _devices(emulate: bool) -> list[Device]:
     return [Emulator(), Emulator(reverse=True)] if emulate else [Gpu.default(), Gpu.default()]
 
 
-def _context(emulate: bool) -> AbstractContextManager[None]:
+def _in_context(emulate: bool, work: Callable[[], _T]) -> _T:
     """A launch asks which context is current. If none is, compute-sanitizer counts the driver's answer as an error."""
-    return nullcontext() if emulate else Gpu.default().context.current()
+    return work() if emulate else Gpu.default().context.call_with_pycuda(work)
 
 
 def run_case(case: Case, emulate: bool) -> float:
     """Run `case` twice, under emulation once in each thread order, and return its worst error."""
-    with _context(emulate):
-        return check_case(case, _devices(emulate))
+    return _in_context(emulate, lambda: check_case(case, _devices(emulate)))
 
 
 def _attempt(case: Case, emulate: bool) -> float | str:
@@ -65,8 +67,7 @@ def _attempt(case: Case, emulate: bool) -> float | str:
 
 def _attempt_bad_call(bad: BadCall, emulate: bool) -> str | None:
     try:
-        with _context(emulate):
-            bad.call(_devices(emulate)[0].upload)
+        _in_context(emulate, lambda: bad.call(_devices(emulate)[0].upload))
     except Exception as error:
         if isinstance(error, bad.error) and re.search(bad.message, str(error)):
             return None
@@ -80,7 +81,7 @@ def check_layer(declaration: Declaration, emulate: bool, track: Tracker, seeds: 
     """With `seeds`, the declaration's random cases take the place of its fixed ones, if it has any."""
     where, name, draw = locate(emulate), declaration.layer.__name__, declaration.random_case
     cases = list(map(draw, seeds) if seeds and draw else declaration.cases())
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:  # Most of the time is the compiler's.
+    with ThreadPoolExecutor(min(core_count(), 16)) as pool:  # Most of the time is the compiler's.
         results = list(track(pool.map(partial(_attempt, emulate=emulate), cases), total=len(cases), description=name))
     labels = [f"seed {seed}: " for seed in seeds] if seeds and draw else [""] * len(cases)
     failures = [label + result for label, result in zip(labels, results, strict=True) if isinstance(result, str)]

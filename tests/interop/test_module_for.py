@@ -127,6 +127,8 @@ class Without:
     ["_dispatch_tls_local_include_set", "_dispatch_keys", "_are_functorch_transforms_active", "_current_level"],
 )
 def test_the_public_route_is_taken_if_a_private_call_is_missing(monkeypatch, torch_device, missing):
+    if not hasattr(torch.func, "debug_unwrap"):
+        pytest.skip("this PyTorch is older than the public route")
     monkeypatch.setattr(nn.dispatch, "_C", Without(torch._C, missing))
     monkeypatch.setattr(nn.dispatch, "forward_ad", Without(forward_ad, missing))
     module, x = nn.GaussianPool(2), torch.rand(1, 2, 4, 4, dtype=torch.float64, device=torch_device, requires_grad=True)

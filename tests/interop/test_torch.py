@@ -24,6 +24,7 @@ CASES = {
     "upsample": (nn.NearestUpsample((2, 3)), (2, 3, 2, 2), None),
     "sort": (nn.Argsort(), (7,), None),
     "top": (nn.Argsort(2, descending=True), (2, 3, 5), None),
+    "top of axis": (nn.Argsort(2, axis=0, index_type="int64"), (4, 3), None),
     "channels": (nn.ChannelMaxPool(3, 2), (2, 3, 5, 6), None),
     "aggregate": (nn.Aggregate(1), (2, 2, 4, 5), (2, 2)),
     "aggregate 2": (nn.Aggregate(2, norm=0.5), (3, 2, 3, 4), None),
@@ -61,7 +62,7 @@ class Calls(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("name", sorted(set(nn.__all__) - {"BlurPool", "module_for"}))
+@pytest.mark.parametrize("name", [name for name in nn.__all__ if name[0].isupper() and name != "BlurPool"])
 def test_arguments_are_the_layers(name):
     assert inspect.signature(getattr(nn, name)) == inspect.signature(getattr(pycudaops, name))
 
@@ -190,7 +191,7 @@ def test_channels_last_is_kept_with_no_copy(name, torch_device):
 def test_meta_and_empty_tensors(name, torch_device):
     module, inputs = make(name, torch_device)
     assert first(module(*(tensor.to("meta") for tensor in inputs))).shape == first(module(*inputs)).shape
-    empty = [tensor[:0] for tensor in inputs]
+    empty = [tensor[:, :0] if name == "top of axis" else tensor[:0] for tensor in inputs]
     assert with_gradient(module, empty)[1].shape == empty[0].shape
 
 
@@ -225,7 +226,8 @@ def test_blur_pool_loads_only_its_own_filter():
         (ValueError, "BlurPool: filt_size is 100000", partial(nn.BlurPool, filt_size=10**5)),
         (TypeError, "BlurPool: channels is 2.5", partial(nn.BlurPool, 2.5)),
         (ValueError, r"BlurPool: x has shape \(4, 4\)", partial(nn.BlurPool(), torch.ones(4, 4))),
-        (TypeError, "Argsort: x has type int64", partial(nn.Argsort(), torch.arange(3))),
+        (TypeError, "Argsort: x has type complex64", partial(nn.Argsort(), torch.ones(3) * 1j)),
+        (ValueError, "BlurPool: padding is -1", partial(nn.BlurPool, padding=-1)),
         (ValueError, r"Argsort: x has shape \(\)", partial(torch.vmap(nn.Argsort()), torch.ones(3))),
         (AttributeError, "stride cannot be changed", partial(setattr, nn.BlurPool(), "stride", 1)),
         (
@@ -240,15 +242,18 @@ def test_bad_arguments(error, message, call):
         call()
 
 
-def test_stored_modules_open_and_operators_keep_their_arguments():
+@pytest.mark.parametrize(("version", "count"), [("0.1.0", 11), ("0.2.0", 3)])
+def test_stored_modules_open_and_operators_keep_their_arguments(version, count):
     """Never regenerate the files: add new ones."""
     stored = Path(__file__).with_name("stored")
-    modules = torch.load(stored / "modules-0.1.0.pt", weights_only=False)
-    assert len(modules) == 11
+    modules = torch.load(stored / f"modules-{version}.pt", weights_only=False)
+    assert len(modules) == count
+    second_inputs = {nn.RadialMask: [torch.rand(2, 3, 2)], nn.Warp: [torch.rand(2, 2, 5, 6)]}
     for module in modules.values():
         fresh = eval(repr(module), vars(nn) | {"inf": np.inf})
-        inputs = [torch.rand(2, 3, 5, 6), *[torch.rand(2, 3, 2)] * isinstance(module, nn.RadialMask)]
-        assert vars(module) == vars(fresh)
+        inputs = [torch.rand(2, 3, 5, 6), *second_inputs.get(type(module), [])]
+        assert vars(module).keys() == vars(fresh).keys()
+        assert all(vars(module)[name] == value for name, value in vars(fresh).items() if "settings" not in name)
         assert_close(module(*inputs), fresh(*inputs))
-    for schema in (stored / "schemas-0.1.0.txt").read_text().splitlines():
+    for schema in (stored / f"schemas-{version}.txt").read_text().splitlines():
         assert str(getattr(torch.ops.pycudaops, schema.split("(")[0].split("::")[1]).default._schema) == schema

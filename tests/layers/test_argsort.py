@@ -64,6 +64,23 @@ def test_kernels_for_a_card_with_little_shared_memory(case):
     assert check_case(case, [Emulator(limits=LIMITS._replace(shared_bytes=64 * 1024))]) == 0
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("width", "dtype"), [(32768, "float32"), (53248, "float16"), (25000, "float64")])
+def test_widest_rows_in_a_block(width, dtype):
+    """On a real card, so few rows would be shared among many blocks."""
+    case = sort_case(Argsort(descending=True), (1, width), dtype)
+    assert check_case(case, [Emulator(limits=LIMITS._replace(multiprocessors=1))]) == 0
+
+
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize("data", DATA)
+def test_definition_of_top_k_is_the_start_of_the_sort(data, descending):
+    x = DATA[data](np.random.default_rng(0), (3, 2, 400), "float32")
+    whole = Argsort(descending=descending).fprop(x)[1]
+    for k in (1, 7, 50):
+        assert np.array_equal(Argsort(k, descending=descending).fprop(x)[1], whole[..., :k])
+
+
 @given(st.integers(1, 5000), st.floats(0, 30), st.floats(0, 1), FLOATS)
 def test_scratch_is_at_most_one_and_a_half_full_results(rows, bits, exponent, name):
     width, dtype = int(2**bits), np.dtype(name)
@@ -119,7 +136,9 @@ def test_inference_keeps_no_indices():
     assert dropped() is None
 
 
-@pytest.mark.parametrize(("rows", "width", "k"), [*BENCHMARKS, (3, 5_000_001, None)])
+@pytest.mark.parametrize(
+    ("rows", "width", "k"), [*BENCHMARKS, (3, 5_000_001, None), (300, 50257, None), (2, 9_000_001, 700_000)]
+)
 def test_agrees_with_pytorch(gpu, rows, width, k):
     torch = pytest.importorskip("torch")
     x = gpu.upload(np.random.default_rng(0).standard_normal((rows, width), np.float32))

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from pycudaops.layers.resize import Side
 from pycudaops.testing.compare import generator_for
 from pycudaops.testing.declarations import all_declarations
 from pycudaops.testing.selftest import run_case
@@ -33,6 +34,6 @@ def test_repr_and_pickle_rebuild_the_layer(layer):
     for case in DECLARATIONS[layer].cases():
         inputs = case.inputs(generator_for(case))
         expected = [result.tobytes() for result in case.results(inputs)]
-        names = {type(case.layer).__name__: type(case.layer), "inf": np.inf}
+        names = {type(case.layer).__name__: type(case.layer), "inf": np.inf, "Side": Side}
         for twin in (pickle.loads(pickle.dumps(case.layer)), eval(repr(case.layer), names)):
             assert [result.tobytes() for result in replace(case, layer=twin).results(inputs)] == expected

@@ -1,16 +1,21 @@
 """Sizes past 32 bits: for real on a GPU, and everywhere by making small arrays take the same kernels."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from pycudaops import Aggregate, Argsort, ChannelMaxPool, GaussianPool, MergeMatches, NearestUpsample, RadialMask
-from pycudaops.layers import nearest_upsample, radial_mask
+from pycudaops import Aggregate, Argsort, ChannelMaxPool, GaussianPool, MergeMatches, NearestUpsample, RadialMask, Warp
+from pycudaops.flow import Flow
+from pycudaops.layers import nearest_upsample, radial_mask, resize
 from pycudaops.layers.aggregate import plan as aggregate_plan
-from pycudaops.layers.pooling import fast, general
+from pycudaops.layers.pooling import fast, general, wide
 from pycudaops.testing.compare import compare, generator_for
 from pycudaops.testing.declarations import aggregate, backtrack, channel_max_pool, matcher
 from pycudaops.testing.declarations import radial_mask as masks
 from pycudaops.testing.declarations.argsort import scatter_case, sort_case
+from pycudaops.testing.declarations.resize import passes as enlarging_passes
+from pycudaops.testing.declarations.warp import warp_case
 from pycudaops.testing.images import both_passes
 from pycudaops.testing.samples import check_samples
 from pycudaops.testing.selftest import run_case
@@ -26,6 +31,15 @@ def test_wide_indices(monkeypatch, gpu_name, layer):
         monkeypatch.setattr(module, "needs_wide_index", lambda *counts: True)
     monkeypatch.setattr(fast, "supports", lambda problem: len(problem.down.taps) <= fast.MAX_TAPS)
     for case in both_passes(layer, (2, 16, 9, 11)):
+        assert run_case(case, emulate=gpu_name is None) <= 1
+
+
+def test_wide_windows_and_enlarging_with_wide_indices(monkeypatch, gpu_name):
+    for module in (wide, resize):
+        monkeypatch.setattr(module, "needs_wide_index", lambda *counts: True)
+    monkeypatch.setattr(wide, "supports", lambda problem: True)
+    blur = GaussianPool(17, 1, 8, padding_mode="reflect", layout="NHWC")
+    for case in (*both_passes(blur, (2, 16, 19, 21)), *enlarging_passes((2, 3, 9, 11), (1.5, 1.7))):
         assert run_case(case, emulate=gpu_name is None) <= 1
 
 
@@ -66,7 +80,10 @@ def test_more_than_two_to_the_32_elements(gpu):
         *both_passes(GaussianPool(3, 2, 1), (7, 33, 250, 251), "float16"),
         *both_passes(GaussianPool(3, 2, 1, layout="NHWC"), (7, 96, 150, 151), "float16"),
         *both_passes(GaussianPool(17, 4, 8), (7, 33, 250, 251), "float16"),
+        *both_passes(GaussianPool(19, 1, 9, padding_mode="reflect"), (3, 11, 250, 251), "float16"),
         *both_passes(NearestUpsample(), (7, 33, 125, 126), "float16"),
+        *enlarging_passes((3, 11, 125, 126), (1.5, 1.7), "float16"),
+        *(warp_case(Warp(), method, (3, 11, 250, 251), "float16") for method in ("fprop", "bprop")),
     ]
     for k, shape in [(None, (30001, 200)), (None, (2001, 3000)), (9, (201, 30000)), (None, (31, 200_000))]:
         cases += [sort_case(Argsort(k), shape, "float16", "random"), scatter_case(k, shape, "float16")]
@@ -75,7 +92,10 @@ def test_more_than_two_to_the_32_elements(gpu):
         expected = case.results(inputs)
         repeats = 2**32 // max(array.size for array in (*inputs, *expected)) + 2
         outs = [gpu.allocate((repeats * len(result), *result.shape[1:]), result.dtype) for result in expected]
-        case.bind([gpu.upload(data, repeats) for data in inputs], outs, without="input_shape")()
+        large = case
+        if isinstance(case.layer, resize.SumCopies):  # A bare op holds the shape that a layer would take from `out`.
+            large = replace(case, layer=replace(case.layer, input_shape=outs[0].shape))
+        large.bind([gpu.upload(data, repeats) for data in inputs], outs, without="input_shape")()
         for period in (0, repeats // 2, repeats - 2, repeats - 1):
             for i, result in enumerate(expected):
                 assert compare(gpu.download(gpu.window(outs[i], period * result.size, result.shape)), result) <= 1, case
@@ -85,6 +105,20 @@ def test_more_than_two_to_the_32_elements(gpu):
         assert max(array.size for array in arrays + outs) > 2**32
         del arrays, outs
     check_merge_past_two_to_the_32(gpu)
+    check_flow_on_a_large_batch(gpu)
+
+
+def check_flow_on_a_large_batch(gpu):
+    """Its scratch space is many times 2^32 bytes. Every pair is the same, and so must its flow be."""
+    gpu.release_memory()
+    count, flow = 96, Flow()
+    scene = np.random.default_rng(0).integers(256, size=(1, 280, 490, 3), dtype=np.uint8).repeat(4, 1).repeat(4, 2)
+    pair = scene[:, :1080, :1920], scene[:, 3:1083, 5:1925]
+    expected = gpu.download(flow.estimate(*map(gpu.upload, pair)).backward)
+    assert np.allclose(np.median(expected, axis=(0, 1, 2)), (5, 3), atol=0.1)
+    found = flow.estimate(*(gpu.upload(image, count) for image in pair)).backward
+    for number in (0, count // 2, count - 1):
+        assert abs(gpu.download(gpu.window(found, number * expected.size, expected.shape)) - expected).mean() < 1e-3
 
 
 def check_merge_past_two_to_the_32(gpu):

@@ -1,13 +1,8 @@
 """`pycudaops match --pairs`, in one process and on a Dask cluster."""
 
-import json
-import os
 import re
 import signal
 import subprocess
-import sys
-import time
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -18,15 +13,14 @@ from PIL import Image
 from pycudaops.cli import main
 from pycudaops.core.drafts import draft_beside
 from pycudaops.testing.matcher_timings import moved_pair
+from tests.processes import started, wait_for
 
-ROOT = Path(__file__).parents[2]
 FRAMES = ["0.ppm", "1.ppm", "été 2.ppm"]
 
 
 @pytest.fixture(autouse=True)
 def _clip(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])))
     Path("clip").mkdir()
     scene = moved_pair(104, 64, (0, 0))[0]
     for i, name in enumerate(FRAMES):
@@ -149,22 +143,6 @@ def test_missing_gpu_stops_the_list(run, gpu_name):
     assert (result.exit_code, "3 left" in result.stderr) == ((0, False) if gpu_name else (3, True))
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-
-
-@contextmanager
-def started(module, *arguments, **options):
-    with subprocess.Popen([sys.executable, "-m", module, *arguments], text=True, **options) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
 def written():
     return len(list(Path("clip/out").glob("*.txt")))
 
@@ -179,8 +157,7 @@ def count(gpu_name):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "kill -9"])
 def test_second_run_finishes_the_rest(run, arguments, stop, count):
     Path("clip/list").write_text(long_list(count))
-    default_interrupt = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
-    with started("pycudaops", *arguments, stderr=subprocess.PIPE, **default_interrupt) as process:
+    with started("pycudaops", *arguments, stderr=subprocess.PIPE) as process:
         wait_for(lambda: written() >= 5)
         process.send_signal(stop)
         message = process.communicate(timeout=60)[1]
@@ -193,24 +170,6 @@ def test_second_run_finishes_the_rest(run, arguments, stop, count):
     Path(abandoned.name).write_text("1 2 3")
     assert f"{done} already done, 0 failed." in run(None).stderr
     assert_long_list_is_whole(run, count)
-
-
-@pytest.fixture
-def cluster():
-    """A scheduler and two workers, on loopback: its address, and the three processes."""
-    pytest.importorskip("distributed")
-    shared = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
-    shared += ["--scheduler-file", "scheduler.json"]
-    with ExitStack() as stack:
-        scheduler = stack.enter_context(started("dask", "scheduler", "--port", "0", *shared))
-        workers = [
-            stack.enter_context(started("dask", "worker", "--no-nanny", "--nthreads", "2", *shared)) for _ in "ab"
-        ]
-        wait_for(lambda: Path("scheduler.json").exists() and Path("scheduler.json").read_text().endswith("}"))
-        address = json.loads(Path("scheduler.json").read_text())["address"]
-        with sys.modules["distributed"].Client(address) as client:
-            client.wait_for_workers(2, timeout=120)
-        yield address, scheduler, *workers
 
 
 @pytest.mark.slow

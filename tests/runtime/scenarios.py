@@ -5,12 +5,17 @@ They run over the stub driver, where kernels are only counted, and over the real
 
 import ctypes
 import gc
+import io
 import multiprocessing
 import os
+import signal
 import struct
 import sys
 import threading
+import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stderr, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,13 +28,16 @@ import pycudaops
 from pycudaops import GaussianPool, KernelRegistry, NearestUpsample
 from pycudaops.extend import divisor
 from pycudaops.legacy import GaussianPoolGPU
+from pycudaops.matching import Matcher
 from pycudaops.runtime import libcuda
 from pycudaops.runtime.context import primary_wrapper
+from pycudaops.runtime.gpu import Gpu
 
 DRIVER = ctypes.CDLL("libcuda.so.1")
 STUB = hasattr(DRIVER, "stub_depth")
 X = np.random.default_rng(0).random((2, 3, 8, 8), np.float32)
 POOL = GaussianPool(3, 2, 1)
+SCRATCH_USER = 131, 1, 65  # Such a wide window takes two passes.
 SCALE_SOURCE = Path(__file__).with_name("scale.cu")
 
 
@@ -134,7 +142,7 @@ def context_destroyed_and_made_again():
         x = gpuarray.to_gpu(X)
         stale[:] = [POOL.fprop(x)]  # Dropping the last context's result must not free this one's memory.
         verify(stale[0], POOL.fprop(X))
-        verify(GaussianPool(17, 1, 8).fprop(x), GaussianPool(17, 1, 8).fprop(X))
+        verify(GaussianPool(*SCRATCH_USER).fprop(x), GaussianPool(*SCRATCH_USER).fprop(X))
         context.pop()
         context.detach()
     with raises(pycudaops.Error, match="no live context"):
@@ -201,15 +209,121 @@ def _refused_after_fork(x):
         pass
 
 
-def fork():
-    import warnings
-
+def in_forked_child(target, *arguments):
     warnings.simplefilter("ignore", DeprecationWarning)  # Python's own, about the driver's threads.
-    for target, arguments in ((pool_once, tuple), (_refused_after_fork, lambda: (pool_once(),))):
-        child = multiprocessing.get_context("fork").Process(target=target, args=(kept := arguments()))
-        child.start()
-        child.join()
-        assert child.exitcode == 0, kept
+    child = multiprocessing.get_context("fork").Process(target=target, args=arguments)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+
+
+def fork():
+    in_forked_child(pool_once)
+    in_forked_child(_refused_after_fork, pool_once())
+
+
+def auto_takes_the_cpu_after_a_fork():
+    def match():
+        image = np.random.default_rng(0).integers(256, size=(40, 40), dtype=np.uint8)
+        with redirect_stderr(io.StringIO()) as said:
+            assert len(Matcher().match(image, image))
+        assert "using the CPU, since CUDA does not survive a fork" in said.getvalue()
+        with raises(pycudaops.Error, match="spawn"):
+            Matcher(device="gpu").match(image, image)
+
+    pool_once()
+    in_forked_child(match)
+
+
+def interrupts():
+    """Ctrl-C lands anywhere in calls that allocate, launch, copy and free outside a `with`, and then around one."""
+
+    def interrupt(times, work):
+        for delay in np.random.default_rng(0).uniform(1e-6, 1e-3, times):
+            with suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, delay)
+                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                    work()
+                time.sleep(0.001)
+
+    def calls():
+        gpu.download(POOL.fprop(gpu.upload(X)))
+        gpu.release_memory()
+
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    sys.unraisablehook = lambda _: None  # Python reports an interrupt that lands in a finalizer, and goes on.
+    gpu = Gpu.default()
+    calls()
+    before = stack()
+    interrupt(1500, calls)
+    assert stack() == before
+    interrupt(500, lambda: KernelRegistry().__enter__().__exit__())
+    pool_once()
+
+
+def results_come_from_a_pool():
+    slow = """
+    extern "C" __global__ void late_copy(const float* from, float* to) {
+        for (long long start = clock64(); clock64() - start < 200'000'000;) {}
+        to[threadIdx.x] = __ldcv(from + threadIdx.x);
+    }"""
+    with KernelRegistry() as registry:
+        x, zeros, copy = gpuarray.to_gpu(X), gpuarray.to_gpu(0 * X), gpuarray.empty((2, 3, 4, 4), X.dtype)
+        assert len({int(POOL.fprop(x).gpudata) for _ in range(5)}) == 1
+        held = STUB and allocated()
+        # The block that a slow kernel on another stream will read is lent again, but not written before that.
+        y, late_copy, side = POOL.fprop(x), registry.kernel_from_source(slow, "late_copy"), cuda.Stream(1)
+        cuda.Context.synchronize()
+        late_copy(y, copy, grid=1, block=copy.size, stream=side)
+        address = int(y.gpudata)
+        del y
+        assert int(POOL.fprop(zeros).gpudata) == address
+        side.synchronize()
+        verify(copy, POOL.fprop(X))
+    assert not STUB or held > allocated() == 2 * X.nbytes + copy.nbytes
+
+
+def the_pool_gives_way():
+    """Idle blocks are freed when one of our allocations would fail."""
+    with KernelRegistry():
+        x = gpuarray.to_gpu(X)
+        NearestUpsample(2).fprop(x), NearestUpsample(120).fprop(x)  # 22 MB
+        NearestUpsample(100).fprop(x, out=(kept := gpuarray.empty((2, 3, 800, 800), X.dtype)))
+        ballast = cuda.mem_alloc(cuda.mem_get_info()[0] - 12 * 2**20) if STUB else None
+        assert NearestUpsample(100).fprop(x).shape == kept.shape
+        del ballast
+
+
+def idle_memory_is_limited():
+    with KernelRegistry():
+        x = gpuarray.to_gpu(X)
+        results = [NearestUpsample(20).fprop(x) for _ in range(12)]
+        del results
+        limit = int(os.environ["PYCUDAOPS_POOL_MB"]) * 10**6
+        assert min(limit, 1) <= allocated() - X.nbytes <= limit
+
+
+def an_input_lends_its_allocator():
+    from pycuda.tools import DeviceMemoryPool
+
+    with KernelRegistry():
+        y = POOL.fprop(x := gpuarray.to_gpu(X, allocator=(own := DeviceMemoryPool()).allocate))
+        assert own.active_blocks == 2
+        verify(y, POOL.fprop(X))
+        del x, y
+        own.stop_holding()
+
+
+def results_are_dropped_anywhere():
+    with KernelRegistry():
+        x = gpuarray.to_gpu(X)
+    results = [POOL.fprop(x) for _ in range(64)]
+    addresses = {int(y.gpudata) for y in results}
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda _: results.pop().shape, range(64)))
+    globals()["kept_until_exit"] = again = [POOL.fprop(x) for _ in range(64)]
+    assert {int(y.gpudata) for y in again} == addresses
+    del again[:32]
 
 
 def out_of_memory():
@@ -232,7 +346,7 @@ def views():
 
 
 def scratch_is_reused_and_released():
-    layer = GaussianPool(17, 1, 8)
+    layer = GaussianPool(*SCRATCH_USER)
     with KernelRegistry():
         x, y = gpuarray.to_gpu(X), gpuarray.to_gpu(X)
         layer.fprop(x, out=y)
@@ -318,7 +432,7 @@ def foreign_streams():
         assert NearestUpsample().fprop(borrowed).shape == X.shape
 
         def scratch_after(stream):
-            GaussianPool(17, 1, 8).fprop(exported(x, stream=stream))
+            GaussianPool(*SCRATCH_USER).fprop(exported(x, stream=stream))
             return allocated()
 
         assert scratch_after(7) == scratch_after(7) < scratch_after(8)

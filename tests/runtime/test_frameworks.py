@@ -248,7 +248,7 @@ assert isinstance(error, torch.OutOfMemoryError) and isinstance(error, pycudaops
 
 def test_scratch_is_the_librarys(library):
     gpu = Gpu.of(Context.primary(0))
-    gpu.release_scratch()
+    gpu.release_memory()
     WIDE.fprop(library.upload(X))
     assert not gpu._scratch
 

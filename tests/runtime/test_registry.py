@@ -28,7 +28,7 @@ def counted(tmp_path):
     """Variables for an empty cache and an nvcc that logs its runs, and a function that returns new ones."""
     log, nvcc = tmp_path / "nvcc.log", tmp_path / "toolkit/bin/nvcc"
     nvcc.parent.mkdir(parents=True)
-    nvcc.write_text(f'#!/bin/sh\necho "$1" >> "{log}"\nexec "{toolkit.find_nvcc()}" "$@"\n')
+    nvcc.write_text(f'#!/bin/sh\necho "$1" >> "{log}"\nexec "{toolkit.every_nvcc()[0]}" "$@"\n')
     nvcc.chmod(0o755)
 
     def runs():
@@ -60,6 +60,12 @@ def assert_clean(process):
         "out_of_memory",
         "views",
         "scratch_is_reused_and_released",
+        "results_come_from_a_pool",
+        "the_pool_gives_way",
+        "an_input_lends_its_allocator",
+        "results_are_dropped_anywhere",
+        "interrupts",
+        "auto_takes_the_cpu_after_a_fork",
         "neon_tensors",
         "exported_arrays",
         "own_kernel",
@@ -76,6 +82,13 @@ def test_scenario(on_driver, name):
 @pytest.mark.parametrize("name", ["two_devices", "foreign_streams", "memory_that_no_context_owns"])
 def test_scenario_that_needs_the_stub(on_stub, name):
     assert_clean(on_stub(name))
+
+
+@pytest.mark.slow
+def test_the_pool_has_a_limit_and_can_be_turned_off(on_stub):
+    for megabytes in (0, 3):
+        assert_clean(on_stub("idle_memory_is_limited", PYCUDAOPS_POOL_MB=megabytes))
+    assert "PYCUDAOPS_POOL_MB is '1 GB'" in on_stub("pool_once", PYCUDAOPS_POOL_MB="1 GB").stderr
 
 
 def test_uncaught_exception_exits_normally(on_driver):
@@ -119,7 +132,7 @@ def test_cache_that_cannot_be_written(on_driver, tmp_path):
 def test_card_newer_than_nvcc_gets_ptx(on_stub, counted):
     variables, runs = counted
     for expected in (1, 0):
-        assert_clean(on_stub("pool_once", STUB_ARCHITECTURE=990, **variables))
+        assert_clean(on_stub("pool_once", STUB_ARCHITECTURE=990, STUB_VERSION=13090, **variables))
         assert runs().count("--ptx") == expected
 
 
@@ -127,7 +140,7 @@ def test_card_newer_than_nvcc_gets_ptx(on_stub, counted):
 @pytest.mark.parametrize(
     ("variables", "message"),
     [
-        ({"STUB_ARCHITECTURE": 30}, "sm_30, which is too old for nvcc"),
+        ({"STUB_ARCHITECTURE": 61}, "sm_61, but the least is a V100"),
         ({"STUB_DEVICES": 0}, "the driver offers no GPU"),
         ({"STUB_VERSION": 11080}, "driver is too old"),
         ({"PATH": "/absent"}, "g++, was not found"),
@@ -149,6 +162,30 @@ assert not {"pycuda", "torch", "cupy", "neon"} & set(sys.modules)
 assert not ctypes.c_long.in_dll(ctypes.CDLL("libcuda.so.1"), "stub_initialised").value
 """
     assert_clean(python("-c", program, LD_LIBRARY_PATH=stub_driver))
+
+
+@pytest.mark.slow
+def test_a_c_library_that_declares_rsqrt(on_stub, tmp_path):
+    """glibc does from 2.42, for GNU sources."""
+    (tmp_path / "bits").mkdir()
+    (tmp_path / "bits/mathcalls.h").write_text(
+        "#include_next <bits/mathcalls.h>\n#ifdef __USE_GNU\nextern double rsqrt(double) noexcept(true);\n#endif\n"
+    )
+    assert_clean(on_stub("pool_once", CPATH=tmp_path, PYCUDAOPS_CACHE_DIR=tmp_path / "cache"))
+
+
+@pytest.mark.slow
+def test_the_numpy_path_works_without_what_windows_lacks(python, tmp_path):
+    program = """
+import os, sys, click, numpy, platformdirs, psutil, scipy.ndimage, concurrent.futures.thread, PIL.Image
+del os.register_at_fork, os.fchown, os.fchmod, os.sched_getaffinity
+sys.platform, sys.modules["fcntl"], sys.modules["resource"] = "win32", None, None
+import pycudaops.cli, pycudaops.flow, pycudaops.matching
+frame = numpy.random.default_rng(0).integers(256, size=(64, 64), dtype="uint8")
+pycudaops.flow.write_flow("still.flo", pycudaops.flow.Flow(device="cpu").estimate(frame, frame).forward)
+assert abs(pycudaops.flow.read_flow("still.flo")).max() < 0.1
+"""
+    assert_clean(python("-c", program, cwd=tmp_path))
 
 
 def test_missing_pycuda_names_the_remedy(python, stub_driver):

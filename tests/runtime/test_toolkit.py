@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from pycudaops import Error
-from pycudaops.runtime import install, libcuda, toolkit
+from pycudaops.runtime import cards, compiler, install, libcuda, toolkit
 
 
 @pytest.fixture
@@ -13,33 +13,97 @@ def bare(monkeypatch, tmp_path):
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "home"))
     monkeypatch.setattr(toolkit, "SYSTEM_ROOT", tmp_path / "system")
     monkeypatch.setattr("sys.path", [str(tmp_path / "site")])
+    monkeypatch.setattr("sys.prefix", str(tmp_path / "conda"))
     monkeypatch.delitem(sys.modules, "nvidia", raising=False)
+    monkeypatch.setattr(libcuda, "driver_version", lambda: (13, 0))
+    monkeypatch.setattr(libcuda, "first_architecture", lambda: 90)
     return tmp_path
 
 
-@pytest.mark.parametrize("root", ["path", "home", "system", "site/nvidia/cu13"])
+def put(path, script=""):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+    return path
+
+
+def put_nvcc(root, version):
+    known = (75, 80, 90, 100) if version >= "13" else (60, 70, 75, 80, 90)
+    return put(root / "bin/nvcc", f"echo V{version}.1 {' '.join(f'compute_{number}' for number in known)}")
+
+
+@pytest.mark.parametrize("root", ["path", "home", "conda", "system", "system-12.4", "site/nvidia/cu13"])
 def test_nvcc_is_found(bare, root):
-    nvcc = bare / root / "bin/nvcc"
-    nvcc.parent.mkdir(parents=True)
-    nvcc.touch(0o755)
-    assert toolkit.find_nvcc() == nvcc
+    nvcc = put_nvcc(bare / root, "13.0")
+    assert toolkit.every_nvcc() == [nvcc]
 
 
 @pytest.mark.parametrize(
-    ("find", "message"),
+    ("first", "second", "driver", "architecture", "chosen"),
     [
-        (toolkit.find_nvcc, "nvcc was not found. Run `pycudaops setup-gpu`"),
-        (toolkit.find_headers, "headers were not found. Run `pip install"),
-        (toolkit.find_host_compiler, "apt install g"),
+        ("13.0", "12.4", (13, 0), 90, "13.0"),
+        ("11.8", "13.0", (13, 0), 90, "13.0"),
+        ("13.0", "12.9", (12, 2), 90, "12.9"),
+        ("13.0", "12.9", (13, 0), 70, "12.9"),
+        ("12.4", "13.0", (13, 0), 100, "13.0"),
+        ("12.9", "12.0", (12, 4), 120, "12.0"),  # The driver could not finish the newer one's PTX.
     ],
 )
-def test_what_is_missing_is_named_with_its_remedy(bare, find, message):
+def test_the_nvcc_that_suits_is_chosen(bare, monkeypatch, first, second, driver, architecture, chosen):
+    monkeypatch.setattr(libcuda, "driver_version", lambda: driver)
+    put_nvcc(bare / "path", first), put_nvcc(bare / "system", second), put(bare / "path/bin/g++")
+    assert toolkit.nvcc_version(toolkit.choose_target(architecture).nvcc) == f"{chosen}.1"
+
+
+@pytest.mark.parametrize(
+    ("version", "driver", "architecture", "message"),
+    [
+        (None, (13, 0), 90, "nvcc was not found. Run `pycudaops setup-gpu`"),
+        ("11.8", (13, 0), 90, "older than 12.0. Run `pycudaops setup-gpu`"),
+        ("13.0", (12, 4), 90, "too new for the driver, which supports CUDA 12.4.*conda create.*cuda-nvcc=12.9"),
+        ("13.0", (13, 0), 70, "does not compile for this card, which is sm_70.*conda create"),
+        ("13.0", (13, 0), 90, "apt install g"),
+    ],
+)
+def test_the_error_says_what_to_get(bare, monkeypatch, version, driver, architecture, message):
+    monkeypatch.setattr(libcuda, "driver_version", lambda: driver)
+    if version:
+        put_nvcc(bare / "path", version)
     with pytest.raises(Error, match=message):
-        find()
+        toolkit.choose_target(architecture)
+
+
+def test_a_conda_environment_has_its_own_compiler_and_headers(bare):
+    with pytest.raises(Error, match="headers were not found"):
+        toolkit.find_headers()
+    put_nvcc(bare / "conda", "12.9")
+    host = put(bare / "conda/bin/x86_64-conda-linux-gnu-g++")
+    header = put(bare / "conda/targets/x86_64-linux/include/crt/host_defines.h")
+    assert (toolkit.find_host_compiler(), toolkit.find_headers()) == (host, header.parents[1])
+
+
+@pytest.mark.parametrize(("version", "name", "architecture"), [("13.0", "V100", 75), ("12.9", "V100", 70)])
+def test_an_imitated_card_gets_the_nearest_ptx(bare, monkeypatch, version, name, architecture):
+    nvcc, _ = put_nvcc(bare / "path", version), put(bare / "path/bin/g++")
+    monkeypatch.setattr(cards, "imitated", cards.OLDER_CARDS[name])
+    assert compiler.target_for(cards.imitated.architecture) == (nvcc, architecture, True)
 
 
 def test_setup_names_everything_missing_before_it_installs(bare, monkeypatch):
     monkeypatch.setattr(libcuda, "driver_version", lambda: (12, 4))
     monkeypatch.setattr(install.sysconfig, "get_path", lambda name: str(bare))
-    with pytest.raises(Error, match=r"(?s)driver 580 or later.*g\+\+.*Python's headers"):
+    with pytest.raises(Error, match=r"(?s)needs CUDA 12.*conda create.*g\+\+.*Python's headers"):
         install.install_pycuda(report=pytest.fail)
+
+
+def test_setup_builds_against_a_toolkit_that_suits(bare, monkeypatch):
+    monkeypatch.setattr(libcuda, "driver_version", lambda: (12, 4))
+    monkeypatch.setattr(install, "_check_python_headers", lambda: None)
+    put_nvcc(bare / "path", "13.0"), put_nvcc(bare / "system", "12.2"), put(bare / "path/bin/g++")
+    put(bare / "path/include/cudaProfiler.h"), put(bare / "system/include/cudaProfiler.h")
+    commands = []
+    monkeypatch.setattr(install, "_run", lambda *command, **environment: commands.append((command, environment)))
+    install.install_pycuda(report=lambda _: None)
+    _, (command, environment) = commands
+    assert "pycuda==2026.1" in command
+    assert environment["PATH"].startswith(f"{bare}/system/bin:")

@@ -7,6 +7,7 @@ import pytest
 
 from pycudaops import GaussianPool, NearestUpsample
 from pycudaops.core import source
+from pycudaops.extend import planner
 from pycudaops.testing.compare import Mismatch, compare
 from pycudaops.testing.emulator import KernelFault
 from pycudaops.testing.images import both_passes
@@ -29,6 +30,7 @@ def plant(monkeypatch, tmp_path):
         assert old in text
         (folder / name).write_text(text.replace(old, new))
         monkeypatch.setattr(source, "KERNEL_FOLDER", folder)
+        monkeypatch.setattr(planner, "_sources", {})  # It remembers where it found each file.
 
     return edit
 

@@ -1,12 +1,16 @@
-"""The layers as `torch.nn.Module`s, on CUDA and CPU tensors of any strides. They keep no state."""
+"""The layers as `torch.nn.Module`s, functions that stand in for PyTorch's, and `convert` for a whole model."""
 
 import pycudaops
 from pycudaops.core.extras import needs_extra
 
 with needs_extra("torch", __name__):
     from pycudaops.interop.torch.blur_pool import BlurPool as BlurPool
+    from pycudaops.interop.torch.blurring import gaussian_blur
+    from pycudaops.interop.torch.conversion import convert
+    from pycudaops.interop.torch.interpolation import interpolate
     from pycudaops.interop.torch.modules import built_in as _built_in
     from pycudaops.interop.torch.modules import module_for
+    from pycudaops.interop.torch.sorting import argsort, sort, topk
 
 Aggregate = _built_in(pycudaops.Aggregate)
 Argsort = _built_in(pycudaops.Argsort)
@@ -16,4 +20,5 @@ NearestUpsample = _built_in(pycudaops.NearestUpsample)
 RadialMask = _built_in(pycudaops.RadialMask)
 Warp = _built_in(pycudaops.Warp)
 
-__all__ = ["module_for", *sorted(name for name, value in dict(globals()).items() if isinstance(value, type))]
+__all__ = ["argsort", "convert", "gaussian_blur", "interpolate", "module_for", "sort", "topk"]
+__all__ += sorted(name for name, value in dict(globals()).items() if isinstance(value, type))

@@ -20,7 +20,9 @@ from pycudaops.core.errors import arguments_of
 from pycudaops.core.spec import ArraySpec
 from pycudaops.extend import Op
 from pycudaops.extend.interface import Interface, gradient_interface, gradient_of, infer_results, interface_of
-from pycudaops.interop.torch.dispatch import Operator, Rules
+from pycudaops.interop.torch.dispatch import Operator, Rules, batch_first
+from pycudaops.interop.torch.portable import PORTABLE
+from pycudaops.interop.torch.replay import Queue, queue_of
 from pycudaops.runtime.arrays.torch import element_type, torch_type
 
 _KEPT_LAYERS = 256
@@ -57,13 +59,6 @@ def _fake_results(op: Op, owner: str, tensors: Sequence[Any]) -> Any:
     return results if len(results) > 1 else results[0]
 
 
-def _batch_first(size: int, tensors: Sequence[Any], axes: Sequence[int | None]) -> list[Any]:
-    return [
-        tensor if tensor is None else tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
-        for tensor, axis in zip(tensors, axes, strict=False)
-    ]
-
-
 class Binding:
     """`forward` and `backward` are the two operators. A subclass may know a faster batching rule, or a linear map."""
 
@@ -77,7 +72,9 @@ class Binding:
         if forward.outs != forward.results or (backward and backward.outs != backward.results):
             raise TypeError(f"{layer_class.__name__} updates an input in place, which a PyTorch module cannot")
 
-        rules = Rules(self._run, self._fake, self._batch, self._keep, self._reverse, self._tangent)
+        rules = Rules(self._run, self._fake, self._batch, self._keep, self._reverse, self._tangent, self._queue)
+        if op_class in PORTABLE:
+            rules = rules._replace(portable=lambda x, settings: self.portable(self.layer(settings), x))
         self.forward = Operator(name, _schema(forward, forward.inputs[0], "str settings"), rules)
         if backward:
             rules = Rules(
@@ -87,6 +84,7 @@ class Binding:
                 self._keep_backward,
                 self._reverse_backward,
                 self._tangent_backward,
+                self._queue_backward,
             )
             schema = _schema(backward, "dy", "str settings, SymInt[] input_shape")
             self.backward = Operator(f"{name}_backward", schema, rules)
@@ -109,6 +107,13 @@ class Binding:
     def run_backward(self, layer: Any, tensors: Sequence[Any], scalars: tuple[Any, ...], shape: Sequence[int]) -> Any:
         return layer._backward_for(tuple(shape)).call(tuple(map(_dense, tensors)), None, 1.0, 0.0, scalars)[0]
 
+    def queue(self, layer: Any, x: Tensor, input_shape: Sequence[int] | None) -> Queue:
+        """Return what `run` launches on `x` alone, or with `input_shape` what `run_backward` does, if that is known."""
+        return queue_of(layer._forward if input_shape is None else layer._backward_for(tuple(input_shape)), x)
+
+    def portable(self, layer: Any, x: Tensor) -> Any:
+        return PORTABLE[type(layer.op)](layer.op, x)
+
     def fake(self, layer: Any, tensors: Sequence[Any]) -> Any:
         return _fake_results(layer.op, type(layer).__name__, tensors)
 
@@ -124,9 +129,11 @@ class Binding:
         names = (*self.interface.inputs[1:], *self.interface.scalars)
         return _as_tuple(self.forward(x, *map(given.get, names), settings))[0]
 
-    def batched(self, call: Callable[..., Any], size: int, tensors: Sequence[Any], shape: Sequence[int]) -> Any:
+    def batched(self, layer: Any, call: Callable[..., Any], tensors: Sequence[Any], shape: Sequence[int]) -> Any:
         """Return `call(tensors, shape)` for a batch that leads each tensor. `shape` is that of one first input."""
-        each = [call([None if tensor is None else tensor[i] for tensor in tensors], shape) for i in range(size)]
+        each = [
+            call([None if tensor is None else tensor[i] for tensor in tensors], shape) for i in range(len(tensors[0]))
+        ]
         return tuple(map(torch.stack, zip(*each, strict=True))) if isinstance(each[0], tuple) else torch.stack(each)
 
     # Layers, which keep their compiled plans.
@@ -142,6 +149,8 @@ class Binding:
 
     def forget(self, settings: str) -> None:
         self._layers.pop(settings, None)
+        for operator in (self.forward, self.backward) if self._gradient else (self.forward,):
+            operator.forget()
 
     # The forward operator's rules. Its arguments are tensors, scalars and `settings`.
 
@@ -149,24 +158,30 @@ class Binding:
         count = self._tensor_count
         return self.run(self.layer(arguments[-1]), arguments[:count], arguments[count:-1])
 
+    def _queue(self, x: Tensor, settings: str) -> Queue:
+        return self.queue(self.layer(settings), x, None)
+
     def _fake(self, *arguments: Any) -> Any:
         return self.fake(self.layer(arguments[-1]), arguments[: self._tensor_count])
 
     def _batch(self, info: Any, axes: Sequence[int | None], *arguments: Any) -> tuple[Any, Any]:
         tensors, rest = (
-            _batch_first(info.batch_size, arguments[: self._tensor_count], axes),
+            batch_first(info.batch_size, arguments[: self._tensor_count], axes),
             arguments[self._tensor_count :],
         )
         # One sample is checked, since a batch can hide a missing axis.
         self._fake(*(None if t is None else t.new_empty(t.shape[1:], device="meta") for t in tensors), *rest)
         results = self.batched(
-            lambda tensors, _: self.forward.overload(*tensors, *rest), info.batch_size, tensors, tensors[0].shape[1:]
+            self.layer(rest[-1]),
+            lambda tensors, _: self.forward.overload(*tensors, *rest),
+            tensors,
+            tensors[0].shape[1:],
         )
         return results, map_results(lambda _: 0, results)
 
     def _keep(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         results = _as_tuple(output)
-        ctx.settings, ctx.input_shape = inputs[-1], list(inputs[0].shape)
+        ctx.settings, ctx.input_shape = inputs[-1], tuple(inputs[0].shape)
         ctx.constants = (None,) * (len(inputs) - self.differentiable)
         if not self._gradient:
             ctx.mark_non_differentiable(*results)
@@ -181,7 +196,7 @@ class Binding:
 
     def _reverse(self, ctx: Any, dy: Tensor, *_: Any) -> tuple[Any, ...]:
         gradients = self.backward(dy, *ctx.saved_tensors, *ctx.scalars, ctx.settings, ctx.input_shape)
-        return *_as_tuple(gradients), *ctx.constants
+        return gradients + ctx.constants if type(gradients) is tuple else (gradients, *ctx.constants)
 
     def _tangent(self, ctx: Any, tangent: Tensor, *_: Any) -> Any:
         result, others = self._linear_map(ctx, tangent), len(self.interface.results) - 1
@@ -202,22 +217,26 @@ class Binding:
         count = 1 + len(self._fixed)
         return self.run_backward(self.layer(arguments[-2]), arguments[:count], arguments[count:-2], arguments[-1])
 
+    def _queue_backward(self, dy: Tensor, settings: str, input_shape: Sequence[int]) -> Queue:
+        return self.queue(self.layer(settings), dy, input_shape)
+
     def _fake_backward(self, *arguments: Any) -> Any:
         return self.fake_backward(self.layer(arguments[-2]), arguments[: 1 + len(self._fixed)], arguments[-1])
 
     def _batch_backward(self, info: Any, axes: Sequence[int | None], *arguments: Any) -> tuple[Any, Any]:
         count = 1 + len(self._fixed)
         results = self.batched(
+            self.layer(arguments[-2]),
             lambda tensors, shape: self.backward.overload(*tensors, *arguments[count:-1], shape),
-            info.batch_size,
-            _batch_first(info.batch_size, arguments[:count], axes),
+            batch_first(info.batch_size, arguments[:count], axes),
             arguments[-1],
         )
         return results, map_results(lambda _: 0, results)
 
     def _keep_backward(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         count = 1 + len(self._fixed)
-        *ctx.scalars, ctx.settings, ctx.input_shape = inputs[count:]
+        *ctx.scalars, ctx.settings, shape = inputs[count:]
+        ctx.input_shape = tuple(shape)
         ctx.constants = (None,) * (len(inputs) - 1)
         ctx.save_for_backward(*inputs[1:count])
         ctx.save_for_forward(*inputs[1:count])

@@ -17,6 +17,7 @@ from pycudaops.core.names import snake_case
 from pycudaops.extend import Layer, Op
 from pycudaops.extend.interface import REQUIRED, Interface
 from pycudaops.interop.torch.binding import Binding
+from pycudaops.interop.torch.image_operator import is_channels_last
 from pycudaops.interop.torch.rules import BINDINGS
 from pycudaops.layers.image import ImageLayer
 
@@ -46,8 +47,13 @@ class LayerModule(Hyperparameters, torch.nn.Module):
     _is_users: ClassVar[bool] = False
     _settings: str
 
-    __getstate__, __setstate__ = torch.nn.Module.__getstate__, torch.nn.Module.__setstate__
-    __repr__ = torch.nn.Module.__repr__
+    __getstate__, __repr__ = torch.nn.Module.__getstate__, torch.nn.Module.__repr__
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A layer may have gained hyperparameters since the pickle was made, and they then have their defaults.
+        gained = [name for name in self._hyperparameter_names() if name not in state]
+        defaults = {name: getattr(self._binding.layer(state["_settings"]), name) for name in gained}
+        torch.nn.Module.__setstate__(self, defaults | state)  # type: ignore[no-untyped-call]
 
     def __init__(self, layer: Layer[Any]) -> None:
         super().__init__()
@@ -64,7 +70,7 @@ class LayerModule(Hyperparameters, torch.nn.Module):
         return self._describe_hyperparameters()
 
     def _call_operator(self, *arguments: Any) -> Any:
-        binding = self._binding
+        binding = type(self)._binding  # PyTorch 2.6 exports a class's attribute only by this route.
         for i in range(binding.differentiable, len(binding.interface.inputs)):
             if isinstance(arguments[i], Tensor) and arguments[i].requires_grad and torch.is_grad_enabled():
                 name = binding.interface.inputs[i]
@@ -72,7 +78,8 @@ class LayerModule(Hyperparameters, torch.nn.Module):
                     f"{type(self).__name__}: {name} requires a gradient, but gets none. Give {name}.detach()"
                 )
         results, count = binding.forward(*arguments, self._settings), len(binding.interface.results)
-        return results if count == 1 else tuple(results[i] for i in range(count))  # A tracer's proxy is no tuple.
+        # A tracer's proxy is no tuple.
+        return results if count == 1 or type(results) is tuple else tuple(results[i] for i in range(count))
 
 
 class ImageModule(LayerModule):
@@ -83,8 +90,8 @@ class ImageModule(LayerModule):
         self._channels_last_settings = _as_json(layer, layout="channels_last")
 
     def forward(self, x: Tensor) -> Tensor:
-        last = self.layout == "NCHW" and isinstance(x, Tensor) and x.ndim == 4 and x.stride(1) == 1 and x.stride(3) > 1
-        y: Tensor = self._binding.forward(x, self._channels_last_settings if last else self._settings)
+        last = isinstance(x, Tensor) and is_channels_last(x) and self.layout == "NCHW"
+        y: Tensor = type(self)._binding.forward(x, self._channels_last_settings if last else self._settings)
         return y
 
 

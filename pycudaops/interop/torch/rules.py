@@ -9,6 +9,8 @@ from torch.nn import functional
 
 from pycudaops.extend import Op
 from pycudaops.interop.torch.binding import Binding, map_results
+from pycudaops.interop.torch.image_operator import NHWC, to_nchw
+from pycudaops.interop.torch.replay import Queue
 from pycudaops.layers.aggregate import Average
 from pycudaops.layers.argsort import Sort
 from pycudaops.layers.channel_max_pool import PoolChannels
@@ -20,7 +22,8 @@ from pycudaops.layers.radial_mask import Mask
 class _JoinedBatches(Binding):
     """For layers whose first axis is of independent samples."""
 
-    def batched(self, call: Callable[..., Any], size: int, tensors: Sequence[Any], shape: Sequence[int]) -> Any:
+    def batched(self, layer: Any, call: Callable[..., Any], tensors: Sequence[Any], shape: Sequence[int]) -> Any:
+        size = tensors[0].shape[0]
         joined = call([tensor.flatten(0, 1) for tensor in tensors], [size * shape[0], *shape[1:]])
         return map_results(lambda result: result.unflatten(0, (size, shape[0])), joined)
 
@@ -38,10 +41,8 @@ def _as_nhwc(method: Any, takes_shape: bool = False) -> Any:
         if type(layer) is not _ChannelsLast:
             return method(self, layer, tensors, *rest)
         if takes_shape:
-            n, c, h, w = rest[-1]
-            rest = (*rest[:-1], (n, h, w, c))
-        # In place, since autograd forbids changing a result that is a view.
-        return method(self, layer.layer, [tensors[0].permute(0, 2, 3, 1)], *rest).transpose_(1, 3).transpose_(2, 3)
+            rest = (*rest[:-1], [rest[-1][i] for i in NHWC])
+        return to_nchw(method(self, layer.layer, [tensors[0].permute(NHWC)], *rest))
 
     return permuting
 
@@ -58,15 +59,29 @@ class _Resampling(_JoinedBatches):
     run_backward = _as_nhwc(Binding.run_backward, takes_shape=True)
     fake_backward = _as_nhwc(Binding.fake_backward, takes_shape=True)
 
+    def queue(self, layer: Any, x: Tensor, input_shape: Sequence[int] | None) -> Queue:
+        if type(layer) is _ChannelsLast:
+            layer, x, input_shape = layer.layer, x.permute(NHWC), input_shape and [input_shape[i] for i in NHWC]
+        return super().queue(layer, x, input_shape)
+
+    def portable(self, layer: Any, x: Tensor) -> Any:
+        if type(layer) is _ChannelsLast:
+            return super().portable(layer.layer, x.permute(NHWC)).permute(0, 3, 1, 2)
+        return super().portable(layer, x)
+
 
 class _Sorting(Binding):
     has_linear_map = True
 
     def linear(self, settings: str, x: Tensor, given: dict[str, Any]) -> Tensor:
-        return x.gather(-1, given["indices"].long())
+        return x.gather(self.layer(settings).axis, given["indices"].long())
 
-    def batched(self, call: Callable[..., Any], size: int, tensors: Sequence[Any], shape: Sequence[int]) -> Any:
-        return call(tensors, [size, *shape])
+    def batched(self, layer: Any, call: Callable[..., Any], tensors: Sequence[Any], shape: Sequence[int]) -> Any:
+        size = tensors[0].shape[0]
+        if layer.axis < 0:
+            return call(tensors, [size, *shape])
+        results = call([tensor.movedim(0, -1) for tensor in tensors], [*shape, size])  # The axis keeps its number.
+        return map_results(lambda result: result.movedim(-1, 0), results)
 
 
 class _ChannelPooling(_JoinedBatches):

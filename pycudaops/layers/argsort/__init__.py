@@ -1,28 +1,35 @@
-"""A stable sort or top-k of the last axis, and its gradient."""
+"""A stable sort or top-k along one axis, and its gradient."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from pycudaops.core.elements import Array, Shape
+from pycudaops.core.elements import Array, Shape, is_float
 from pycudaops.core.spec import surely
-from pycudaops.extend import ArraySpec, Buffer, Checker, Op, Planner, accumulator_type
+from pycudaops.extend import ArraySpec, Buffer, Checker, Op, Planner
+from pycudaops.layers.argsort.axis import Axis
+from pycudaops.layers.argsort.job import Job, Rows
 from pycudaops.layers.argsort.plan_scatter import plan_scatter
-from pycudaops.layers.argsort.plan_sort import plan_sort
+from pycudaops.layers.argsort.plan_sort import plan_sort, takes_one_launch
+from pycudaops.layers.argsort.reference import first_in_order
 from pycudaops.layers.selection import Selection, Windows, require_routable
 
-_WIDTH_LIMIT = 2**31
+WIDTH_LIMIT = 2**31
 
 
-def _width(x: ArraySpec, k: int | None) -> int:
-    if not x.shape:
-        raise ValueError(f"{x.name} has shape (), but must have an axis to sort")
-    if surely((width := x.shape[-1]) >= _WIDTH_LIMIT):
+def _width(x: ArraySpec, k: int | None, axis: int) -> int:
+    if not -len(x.shape) <= axis < len(x.shape):
+        raise ValueError(f"{x.name} has shape {x.shape}, but must have an axis {axis} to sort")
+    if surely((width := x.shape[axis]) >= WIDTH_LIMIT):
         raise ValueError(f"{x.name} has width {width}, but must be narrower than 2^31")
     if k is not None and surely(k > width):
         raise ValueError(f"k is {k}, but must be at most the width of {x.name}, {width}")
     return width
+
+
+def _with_width(shape: Shape, axis: int, width: int) -> Shape:
+    return *shape[:axis], width, *shape[axis:][1:]
 
 
 @dataclass(frozen=True)
@@ -31,68 +38,87 @@ class Scatter(Op):
 
     k: int | None
     input_shape: Shape
+    axis: int = -1
 
     def infer(self, dy: ArraySpec, indices: ArraySpec) -> ArraySpec:
         dx = ArraySpec(self.input_shape, dy.dtype, "input_shape")
-        entries = _width(dx, self.k)
+        entries = _width(dx, self.k, self.axis)
         if self.k is not None:
             entries = self.k
-        elif dy.shape and not surely(dy.shape[-1] > entries):  # A full sort's gradient may be of its first few.
-            entries = dy.shape[-1]
-        require_routable(dy, indices, (*dx.shape[:-1], entries), dx)
+        elif len(dy.shape) == len(dx.shape) and not surely(dy.shape[self.axis] > entries):
+            entries = dy.shape[self.axis]  # A full sort's gradient may be of its first few.
+        require_routable(dy, indices, _with_width(dx.shape, self.axis, entries), dx)
         return dx
 
     def reference(self, dy: Array, indices: Array) -> Array:
-        *leading, width = self.input_shape
-        dx = np.zeros((*leading, width + 1), dy.dtype)  # The extra column takes the entries that are skipped.
-        np.put_along_axis(dx, np.where((indices >= 0) & (indices < width), indices, width), dy, axis=-1)
-        return dx[..., :width]
+        width = self.input_shape[self.axis]
+        # One more place along the axis takes the entries that are skipped.
+        dx = np.zeros(_with_width(self.input_shape, self.axis, width + 1), dy.dtype)
+        np.put_along_axis(dx, np.where((indices >= 0) & (indices < width), indices, width), dy, self.axis)
+        return np.split(dx, [width], self.axis)[0]
 
     def plan(self, p: Planner, dy: Buffer, indices: Buffer, dx: Buffer) -> None:
-        plan_scatter(p, dy, indices, dx)
+        axis = Axis.of(dx.shape, self.axis)
+        rows = axis.rows_like(p, dx)
+        plan_scatter(p, axis.to_rows(p, dy), axis.to_rows(p, indices), rows, blends=p.blends and axis.inner == 1)
+        axis.from_rows(p, rows, dx)
 
 
 @dataclass(frozen=True)
 class Sort(Op):
     k: int | None
     descending: bool
+    axis: int = -1
+    index_type: str = "int32"
 
     results = ("values", "indices")
     gradient = Scatter
 
     def infer(self, x: ArraySpec) -> tuple[ArraySpec, ArraySpec]:
-        x.require_float()
-        width = _width(x, self.k)
-        shape = (*x.shape[:-1], width if self.k is None else self.k)
-        return ArraySpec(shape, x.dtype), ArraySpec(shape, np.int32)
+        if not is_float(x.dtype) and not (x.dtype.kind in "biu" and x.dtype.isnative):
+            raise TypeError(f"{x.name} has type {x.dtype}, but must be a float, an integer or bool")
+        width = _width(x, self.k, self.axis)
+        shape = _with_width(x.shape, self.axis, width if self.k is None else self.k)
+        return ArraySpec(shape, x.dtype), ArraySpec(shape, self.index_type)
 
     def reference(self, x: Array) -> tuple[Array, Array]:
-        keys = x.astype(accumulator_type(x.dtype), copy=False)  # NumPy puts NaN last only in its own types.
-        if self.descending:  # Reversing before and after keeps the lower index first among equals.
-            order = x.shape[-1] - 1 - np.argsort(keys[..., ::-1], kind="stable")[..., ::-1]
-        else:
-            order = np.argsort(keys, kind="stable")
-        return np.take_along_axis(x, order[..., : self.k], axis=-1), order[..., : self.k]
+        k = x.shape[self.axis] if self.k is None else self.k
+        order = np.moveaxis(first_in_order(np.moveaxis(x, self.axis, -1), k, self.descending), -1, self.axis)
+        return np.take_along_axis(x, order, self.axis), order
 
     def plan(self, p: Planner, x: Buffer, values: Buffer, indices: Buffer) -> None:
-        plan_sort(p, x, values, indices, self.descending)
+        axis = Axis.of(x.shape, self.axis)
+        if takes_one_launch(x.size, x.shape[self.axis]):
+            results = Rows(axis.as_matrix(values), axis.as_matrix(indices))
+            return plan_sort(Job(p, axis.as_matrix(x), self.descending, results, axis.inner))
+        results = Rows(axis.rows_like(p, values), axis.rows_like(p, indices, np.int32))
+        plan_sort(Job(p, axis.to_rows(p, x), self.descending, results))
+        axis.from_rows(p, results.values, values)
+        axis.from_rows(p, results.indices, indices)
+
+    def _is_batch(self, shape: Shape) -> bool:
+        return 0 < self.axis < len(shape) or -len(shape) < self.axis < 0
 
 
 class Argsort(Selection[Sort]):
-    """Sorts the last axis and keeps the first `k`, by default all.
+    """Sorts floats, integers or bools along `axis`, and keeps the first `k`, by default all.
 
-    The sort is stable in both directions. NaN of either sign is greater than everything, and -0 equals +0.
-    Indices are int32. `bprop` gives `dx[row, indices[row, j]] = dy[row, j]`, for indices that are distinct in a row.
+    The sort is stable in both directions. NaN of either sign is greater than everything, and -0 equals +0. `index_type`
+    is `"int32"` or `"int64"`. `bprop` gives `dx[row, indices[row, j]] = dy[row, j]`, for indices that differ in a row.
     """
 
-    def __init__(self, k: int | None = None, *, descending: bool = False) -> None:
+    def __init__(
+        self, k: int | None = None, *, descending: bool = False, axis: int = -1, index_type: str = "int32"
+    ) -> None:
         check = Checker(self)
         self.k = None if k is None else check.integer("k", k, least=0)
         self.descending = check.flag("descending", descending)
-        super().__init__(Sort(self.k, self.descending))
+        self.axis = check.integer("axis", axis, least=-64)
+        self.index_type = check.choice("index_type", index_type, ("int32", "int64"))
+        super().__init__(Sort(self.k, self.descending, self.axis, self.index_type))
 
     def _default_input_shape(self, dy: Any) -> Shape:
         return self._shape_of(dy, "dy") if self.k is None else super()._default_input_shape(dy)
 
     def _index_rule(self, shape: Shape) -> tuple[Windows, str]:
-        return Windows(shape[-1]), f"from 0 to {shape[-1] - 1}"
+        return Windows(shape[self.axis]), f"from 0 to {shape[self.axis] - 1}"

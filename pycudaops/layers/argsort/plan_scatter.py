@@ -1,20 +1,20 @@
 """Chooses the kernels for the gradient of a sort, and lays out their launches. The sizes were fitted on an H100."""
 
-from math import prod
 from typing import Any
 
 import numpy as np
 
 from pycudaops.core.geometry import VECTOR_BYTES
 from pycudaops.extend import Buffer, Planner, ceil_div, divisor, round_up
+from pycudaops.layers.argsort.counters import cleared
 
 _MOST_GROUPED_BINS = 2048
 _BIN_THREADS = 512
 
 
-def plan_scatter(p: Planner, dy: Buffer, indices: Buffer, dx: Buffer) -> None:
+def plan_scatter(p: Planner, dy: Buffer, indices: Buffer, dx: Buffer, *, blends: bool) -> None:
     """Give each block whole rows of dx if they fit, else a segment of one, with its entries binned if they are many."""
-    rows, k, width, itemsize = prod(dy.shape[:-1]), dy.shape[-1], dx.shape[-1], dy.itemsize
+    (rows, k), width, itemsize = dy.shape, dx.shape[1], dy.itemsize
     room, segment = p.limits.shared_bytes, 4096 if itemsize == 8 else 8192
     if 8 * k >= width >= 64 * segment and 4 * segment * itemsize + VECTOR_BYTES <= room:
         segment *= 4  # With fewer bins, a tile's entries leave in longer runs.
@@ -24,7 +24,7 @@ def plan_scatter(p: Planner, dy: Buffer, indices: Buffer, dx: Buffer) -> None:
         "argsort/scatter.cu",
         ELEMENT=dy.dtype,
         GIVEN_INDEX=indices.dtype,
-        BLEND=p.blends,
+        BLEND=blends,
         SEGMENT=segment,
         BIN_THREADS=_BIN_THREADS,
         BIN_ITEMS=bin_items,
@@ -50,7 +50,7 @@ def plan_scatter(p: Planner, dy: Buffer, indices: Buffer, dx: Buffer) -> None:
         build("scatter_rows", grid=ceil_div(rows, each), length=each * width, **given)
     else:
         tile, capacity, count = _BIN_THREADS * bin_items, min(k, segment), rows * segments
-        tiles, sizes = ceil_div(k, tile), p.scratch(count, np.uint32)
+        tiles, (sizes,) = ceil_div(k, tile), cleared(p, (count,))
         bins: dict[str, Any] = {
             "binned": p.scratch((count, capacity), dy.dtype),
             "places": p.scratch((count, capacity), np.uint16),
@@ -64,7 +64,6 @@ def plan_scatter(p: Planner, dy: Buffer, indices: Buffer, dx: Buffer) -> None:
             },
         }
         shared = tile * (itemsize + 4) + 8 * segments + 4 if grouped else 0
-        p.launch(code, "empty_bins", grid=ceil_div(count, 256), block=256, sizes=sizes, count=count)
         p.launch(
             code,
             "fill_bins",

@@ -1,14 +1,21 @@
 """Separable pooling with any taps, which `GaussianPool` and `BlurPool` run."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from pycudaops.core.elements import Array, Shape
 from pycudaops.core.spec import surely
-from pycudaops.extend import ArraySpec, Buffer, Op, Planner, accumulator_type
+from pycudaops.extend import ArraySpec, Buffer, Checker, Op, Planner, accumulator_type
 from pycudaops.layers.image import Images, sides_of, with_sides
-from pycudaops.layers.pooling import fast, general, tiling
+from pycudaops.layers.pooling import fast, general, tiling, wide
 from pycudaops.layers.pooling.problem import Problem
 from pycudaops.layers.pooling.reference import AxisFilter
+
+
+def check_padding(check: Checker, padding: Any) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Return `((top, bottom), (left, right))`, given that, or one number, or a `(y, x)` pair."""
+    return check.pair("padding", padding, partial(check.pair, check=partial(check.integer, least=0)))
 
 
 @dataclass(frozen=True)
@@ -41,8 +48,13 @@ class _Pooling(Op):
             blends=p.blends,
             shared_bytes=p.limits.shared_bytes,
         )
-        if fast.supports(problem):
+        if any(max(axis.before, axis.after) >= len(axis.taps) for axis in (self.down, self.across)):
+            general.plan(p, problem, source, result)  # The others count on every window to touch the image.
+        elif fast.supports(problem):
+            problem = tiling.with_few_alignments(problem)
             fast.plan(p, problem, tiling.choose(problem), source, result)
+        elif wide.supports(problem):
+            wide.plan(p, problem, source, result)
         else:
             general.plan(p, problem, source, result)
 

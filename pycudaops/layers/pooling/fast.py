@@ -108,7 +108,8 @@ def tile_shape(problem: Problem, tiling: Tiling) -> TileShape:
     return TileShape(margin, pitch, ceil_div(used, tiling.flat_width), band_bytes)
 
 
-def _axis_macros(name: str, axis: AxisFilter, run: int) -> dict[str, int]:
+def axis_macros(name: str, axis: AxisFilter, run: int) -> dict[str, int]:
+    """Return the arguments of the kernels' `Axis`."""
     values = {"WINDOW": len(axis.taps), "STRIDE": axis.stride, "PAD": axis.before, "RUN": run}
     values |= {"EDGE": weights.edge(axis), "REACH": weights.reach(axis)}
     return {f"{key}_{name}": value for key, value in values.items()}
@@ -135,8 +136,8 @@ def _macros(problem: Problem, tiling: Tiling, groups: int) -> dict[str, Any]:
         "OUT_WIDTH": out_width,
         "AHEAD": tiling.ahead,
         "RESIDENT_BLOCKS": tiling.resident_blocks,
-        **_axis_macros("Y", problem.down, tiling.run_y),
-        **_axis_macros("X", problem.across, tiling.run_x),
+        **axis_macros("Y", problem.down, tiling.run_y),
+        **axis_macros("X", problem.across, tiling.run_x),
     }
 
 

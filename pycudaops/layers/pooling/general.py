@@ -11,13 +11,11 @@ _THREADS = 256
 
 
 def plan(p: Planner, problem: Problem, source: Buffer, result: Buffer) -> None:
-    """Filter down and then across, or the reverse backward, through scratch of the small side's rows at full width."""
-    big, small, accumulator = problem.big, problem.small, accumulator_type(problem.dtype)
+    big, steps = problem.big, problem.one_axis_at_a_time(p, source, result)
     longest = max(len(problem.down.taps), len(problem.across.taps))
-    middle = p.scratch(big._replace(rows=small.rows), accumulator)
-    taps = p.scratch(round_up(longest, _TAP_CHUNK), accumulator)
+    taps = p.scratch(round_up(longest, _TAP_CHUNK), accumulator_type(problem.dtype))
     # Reflection steps through padded positions by twice the side.
-    wide = needs_wide_index(big.size, middle.size, small.size, 4 * (max(big.rows, big.columns) + longest))
+    wide = needs_wide_index(source.size, steps[0].result.size, result.size, 4 * (max(big.rows, big.columns) + longest))
 
     def filter_axis(axis: AxisFilter, pixels: int, inner: int, given: Buffer, out: Buffer) -> None:
         if not out.size:
@@ -58,7 +56,5 @@ def plan(p: Planner, problem: Problem, source: Buffer, result: Buffer) -> None:
             after=axis.after,
         )
 
-    down, across = (problem.down, big.rows, big.length), (problem.across, big.columns, big.inner)
-    first, second = (across, down) if problem.backward else (down, across)
-    filter_axis(*first, source, middle)
-    filter_axis(*second, middle, result)
+    for step in steps:
+        filter_axis(*step)

@@ -3,9 +3,19 @@
 from typing import NamedTuple
 
 from pycudaops.core.elements import DType
-from pycudaops.extend import vector_width
+from pycudaops.extend import Buffer, Planner, accumulator_type, vector_width
 from pycudaops.layers.image import Images
 from pycudaops.layers.pooling.reference import AxisFilter
+
+
+class AxisStep(NamedTuple):
+    """A filter along the middle axis of (outer, `pixels` or its windows, `inner`)."""
+
+    axis: AxisFilter
+    pixels: int
+    inner: int
+    source: Buffer
+    result: Buffer
 
 
 class Problem(NamedTuple):
@@ -34,3 +44,11 @@ class Problem(NamedTuple):
         itemsize, (in_alignment, out_alignment) = self.dtype.itemsize, self.alignments
         in_width = vector_width(itemsize, in_alignment, self.source.length, in_step)
         return in_width, vector_width(itemsize, out_alignment, self.result.length, out_step)
+
+    def one_axis_at_a_time(self, p: Planner, source: Buffer, result: Buffer) -> tuple[AxisStep, AxisStep]:
+        """Filter down and then across, or the reverse backward, through the small side's rows at full width."""
+        big = self.big
+        middle = p.scratch(big._replace(rows=self.small.rows), accumulator_type(self.dtype))
+        down, across = (self.down, big.rows, big.length), (self.across, big.columns, big.inner)
+        first, second = (across, down) if self.backward else (down, across)
+        return AxisStep(*first, source, middle), AxisStep(*second, middle, result)

@@ -21,6 +21,8 @@ _T = TypeVar("_T")
 
 _SECTOR_BYTES = 32
 _SLICE = 32  # channels
+_SHORT_ROW = 32  # elements
+_WORTH_COMPILING = 0.8
 _SMALL_MAP = 5  # windows down a map that makes one band
 
 # A run is the windows that one thread makes along an axis. Each table has a column for each class of stride.
@@ -46,7 +48,7 @@ _WHOLE_RUN_X = {  # Runs make vectors in shared memory, but long ones put a warp
     "few channels, single stores": (1, 1, 1, 1),
     "other":                       (2, 2, 1, 1),
 }
-_TILED_RUNS_Y = {  # Of the runs in an entry, the one that goes through the fewest rows is taken.
+_TILED_RUNS_Y = {  # The last run in an entry is taken, unless another goes through far fewer rows.
     #                                 stride 1     2               3 or 4     5 or more
     "slices of whole cache lines":   ((8,),        (4,),           (4,),      (1,)),
     "slices of 2-byte elements":     ((8, 14),     (4, 7),         (4,),      (1,)),
@@ -55,7 +57,7 @@ _TILED_RUNS_Y = {  # Of the runs in an entry, the one that goes through the fewe
     "many channels, vectors":        ((8,),        (4,),           (2,),      (1,)),
     "many channels, single loads":   ((8,),        (7,),           (4,),      (1,)),
     # Narrow accesses need more rows to make up for the index arithmetic.
-    "single loads":                  ((7, 10, 14), (4, 7, 10, 14), (2, 4, 7), (2,)),
+    "single loads":                  ((7, 10, 14), (4, 7),         (2, 4, 7), (2,)),
     "staged input":                  ((7, 14),     (4, 7),         (2, 4),    (1,)),
     "vectors, small overlap":        ((4, 8),      (4, 7),         (2, 4),    (1,)),
     "vectors":                       ((7, 8),      (4, 7),         (2, 4),    (1,)),
@@ -70,6 +72,15 @@ def _by_stride(row: Sequence[_T], stride: int) -> _T:
 def _first(*rules: tuple[bool, _T], otherwise: _T) -> _T:
     """Return the choice beside the first condition that holds."""
     return next((choice for holds, choice in rules if holds), otherwise)
+
+
+def with_few_alignments(problem: Problem) -> Problem:
+    """Take long rows as either aligned or not. The widths between gain little, and each would be compiled."""
+    big, itemsize = problem.big, problem.dtype.itemsize
+    # Spreading stages the rows of wide elements unless they are whole sectors.
+    unit = _SECTOR_BYTES // itemsize if across_first(problem) and itemsize == 4 else 4
+    is_ragged = big.inner == 1 and big.length > _SHORT_ROW and big.length % unit != 0
+    return problem._replace(alignments=(itemsize, itemsize)) if is_ragged else problem
 
 
 @lru_cache(maxsize=1024)
@@ -106,7 +117,8 @@ def _tiled_run_y(problem: Problem, situation: str) -> int:
         each = inputs_per_run(down, run, problem.backward) + run * down.stride + setting_up
         return count_runs(problem, run, 1)[0] * each
 
-    return min(_by_stride(_TILED_RUNS_Y[situation], down.stride), key=rows)
+    *others, usual = _by_stride(_TILED_RUNS_Y[situation], down.stride)
+    return min((run for run in others if rows(run) < _WORTH_COMPILING * rows(usual)), key=rows, default=usual)
 
 
 def _direct(problem: Problem) -> Tiling:

@@ -12,14 +12,14 @@ import numpy as np
 
 from pycudaops.core.elements import Array, DType, Shape
 from pycudaops.core.geometry import VECTOR_BYTES
-from pycudaops.runtime.device import Device, Streams
+from pycudaops.runtime.device import Allocator, Device, Streams
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Traits:
     """All that checks and plans may know of an array. Calls on arrays with the same traits are checked only once.
 
-    Get them from `traits_of`. They compare by identity, which makes a warm call's lookup cheap.
+    Get them from `traits_of`. They are never changed, and compare by identity, which makes a warm call's lookup cheap.
     """
 
     shape: Shape
@@ -51,6 +51,9 @@ class ArrayLibrary(ABC):
     must_wait = False
     """Whether the library may reuse or read an array's memory on a stream that we cannot order. Calls then wait."""
 
+    has_current_stream = False
+    """Whether a new result is used on the stream of the call's first array. Otherwise it is on the default one."""
+
     scratch: Any = None
     """A `Pool` that is ordered by the library's current stream. Without one, the device keeps scratch space."""
 
@@ -72,9 +75,14 @@ class ArrayLibrary(ABC):
         """Return where a call runs if all its arrays are empty. Only a library whose views can lack one needs this."""
         raise NotImplementedError
 
-    def empty(self, device: Any, shape: Shape, dtype: DType) -> Any:
-        """Allocate a result, aligned to VECTOR_BYTES."""
-        return device.allocate(shape, dtype)
+    def empty(self, shape: Shape, dtype: DType) -> Any:
+        """Allocate a result on the host. Only a library that is `on_host` needs this."""
+        raise NotImplementedError
+
+    def allocator(self, device: Any, shape: Shape, dtype: DType) -> Allocator:
+        """Return what makes a result on a device, aligned to VECTOR_BYTES."""
+        allocate: Allocator = device.allocator(shape, dtype)
+        return allocate
 
     def to_host(self, array: Any) -> Array:
         """Wait for an array, and return its values."""

@@ -9,7 +9,8 @@ import numpy as np
 
 from pycudaops.core.elements import Array, DType, Shape
 from pycudaops.runtime.arrays.base import View, is_contiguous, is_kind_of, strided_error
-from pycudaops.runtime.arrays.pooled import PooledLibrary, shortage
+from pycudaops.runtime.arrays.pooled import PooledLibrary, make_room_or_raise
+from pycudaops.runtime.device import Allocator
 from pycudaops.runtime.gpu import Gpu
 
 _BYTE = np.dtype(np.uint8)
@@ -30,15 +31,19 @@ class CuPyArrays(PooledLibrary):
         key = data.ptr, array.shape, array.dtype, data.device_id, self._cupy.cuda.get_current_stream(data.device_id).ptr
         return self._views.get(key) or self._describe_and_keep(key, array.dtype, name)
 
-    def empty(self, device: Gpu, shape: Shape, dtype: DType) -> Any:
-        try:
-            with self._cupy.cuda.Device(device.context.ordinal):
-                return self._cupy.empty(shape, dtype)
-        except self._cupy.cuda.memory.OutOfMemoryError as error:
-            raise shortage(device, prod(shape) * dtype.itemsize, error) from error
+    def allocator(self, device: Gpu, shape: Shape, dtype: DType) -> Allocator:
+        return lambda _: self._allocate(device, shape, dtype)
 
     def scratch(self, device: Gpu, size: int) -> tuple[object, int]:
-        array = self.empty(device, (size,), _BYTE)
+        return self._allocate(device, (size,), _BYTE)
+
+    def _allocate(self, device: Gpu, shape: Shape, dtype: DType) -> tuple[Any, int]:
+        try:
+            with self._cupy.cuda.Device(device.context.ordinal):
+                array = self._cupy.empty(shape, dtype)
+        except self._cupy.cuda.memory.OutOfMemoryError as error:
+            make_room_or_raise(device, prod(shape) * dtype.itemsize, error)
+            return self._allocate(device, shape, dtype)
         return array, array.data.ptr
 
     def to_host(self, array: Any) -> Array:

@@ -45,8 +45,7 @@ class UnorderedArrays(InterfaceArrays):
     def view(self, array: Any, name: str) -> View:
         found = super().view(array, name)
         if isinstance(gpu := found.traits.device, Gpu):
-            with gpu.context.current():
-                gpu.context.cuda.Context.synchronize()
+            gpu.context.call(gpu.context.cuda.Context.synchronize)
         return found
 
 

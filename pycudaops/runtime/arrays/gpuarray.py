@@ -1,11 +1,16 @@
 """PyCUDA's `GPUArray`, which is used on the default stream."""
 
+import sys
 from math import prod
 from typing import Any
 
 from pycudaops.core.elements import DType, Shape
-from pycudaops.runtime.arrays.base import ArrayLibrary, View, is_kind_of, strided_error
+from pycudaops.core.errors import OutOfMemoryError
+from pycudaops.core.geometry import VECTOR_BYTES
+from pycudaops.runtime import dlpack
+from pycudaops.runtime.arrays.base import ArrayLibrary, View, is_kind_of, strided_error, traits_of
 from pycudaops.runtime.context import Context
+from pycudaops.runtime.device import Allocator
 from pycudaops.runtime.gpu import Gpu
 
 
@@ -26,7 +31,8 @@ class GPUArrays(ArrayLibrary):
                 return known  # type: ignore[no-any-return]
         except (AttributeError, TypeError):  # It is new to us, or has no memory.
             pass
-        found = self.inspect(array, name, array.shape, array.dtype, array.flags.c_contiguous)
+        library = self if array.allocator in (sys.modules["pycuda.driver"].mem_alloc, None) else _LENDING
+        found = library.inspect(array, name, array.shape, array.dtype, array.flags.c_contiguous)
         array._pycudaops_view = array.shape, array.dtype, found.address, found
         return found
 
@@ -38,8 +44,41 @@ class GPUArrays(ArrayLibrary):
         address = int(array.gpudata or 0)
         return self.describe(name, shape, dtype, gpu_holding(address, shape), address, stream)
 
+    def allocator(self, device: Gpu, shape: Shape, dtype: DType) -> Allocator:
+        allocate, size = device.allocator(shape, dtype), prod(shape) * dtype.itemsize
+        traits = traits_of(shape, dtype, self, device, VECTOR_BYTES, True)
+
+        def allocate_and_describe(first: Any) -> tuple[Any, int]:
+            array, address = allocate(first)  # The next layer will want its view.
+            array._pycudaops_view = array.shape, array.dtype, address, View(traits, address, address + size, 0)
+            return array, address
+
+        return allocate_and_describe if size else allocate
+
     def default_device(self) -> Gpu:
         return Gpu.default()
 
 
-GPUARRAYS = GPUArrays()
+class _LendingArrays(GPUArrays):
+    """Arrays with an allocator of their own, which their results use, as those of PyCUDA's own operators do."""
+
+    def allocator(self, device: Gpu, shape: Shape, dtype: DType) -> Allocator:
+        def lend(first: Any) -> Any:
+            try:
+                return sys.modules["pycuda.gpuarray"].GPUArray(shape, dtype, first.allocator)
+            except device.context.cuda.MemoryError:
+                if not device.make_room():
+                    raise OutOfMemoryError(device.context.shortage(prod(shape) * dtype.itemsize)) from None
+                return lend(first)
+
+        def allocate(first: Any) -> tuple[Any, int]:
+            array = device.context.call_with_pycuda(lend, first)
+            if (address := int(array.gpudata or 0)) % VECTOR_BYTES:
+                raise ValueError(f"the input's allocator gave {address:#x}, but must align to {VECTOR_BYTES} bytes")
+            dlpack.offer(array, device.context, array.gpudata)
+            return array, address
+
+        return allocate
+
+
+GPUARRAYS, _LENDING = GPUArrays(), _LendingArrays()

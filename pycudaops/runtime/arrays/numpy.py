@@ -15,7 +15,7 @@ class NumPyArrays(ArrayLibrary):
     def view(self, array: Array, name: str) -> View:
         return View(traits_of(array.shape, array.dtype, self), data=np.asarray(array))
 
-    def empty(self, device: None, shape: Shape, dtype: DType) -> Array:
+    def empty(self, shape: Shape, dtype: DType) -> Array:
         return np.empty(shape, dtype)
 
     def to_host(self, array: Array) -> Array:

@@ -30,12 +30,16 @@ def restore_shortage(theirs: type, *arguments: Any) -> OutOfMemoryError:
     return _ours_and(theirs)(*arguments)
 
 
-def shortage(gpu: Gpu, size: int, error: Exception) -> OutOfMemoryError:
+def make_room_or_raise(gpu: Gpu, size: int, error: Exception) -> None:
     """The text begins as PyTorch's does, since tools that find a batch size look for those words."""
-    return restore_shortage(type(error), f"CUDA out of memory. The call ran {gpu.context.shortage(size)}")
+    if not gpu.make_room():
+        text = f"CUDA out of memory. The call ran {gpu.context.shortage(size)}"
+        raise restore_shortage(type(error), text) from error
 
 
 class PooledLibrary(ArrayLibrary):
+    has_current_stream = True
+
     def __init__(self) -> None:
         # Pools hand out the same addresses again and again, and describing one takes several microseconds.
         self._views: dict[Hashable, View] = {}

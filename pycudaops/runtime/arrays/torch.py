@@ -9,7 +9,8 @@ import numpy as np
 
 from pycudaops.core.elements import Array, DType, Shape
 from pycudaops.runtime.arrays.base import ArrayLibrary, View, is_kind_of, strided_error, traits_of
-from pycudaops.runtime.arrays.pooled import PooledLibrary, shortage
+from pycudaops.runtime.arrays.pooled import PooledLibrary, make_room_or_raise
+from pycudaops.runtime.device import Allocator
 from pycudaops.runtime.gpu import Gpu
 
 
@@ -49,7 +50,7 @@ class _CpuTensors(ArrayLibrary):
         bits = array if dtype.isbuiltin == 1 else array.view(torch_type(np.dtype(f"i{dtype.itemsize}")))
         return View(traits_of(tuple(array.shape), dtype, self), data=bits.numpy().view(dtype))
 
-    def empty(self, device: None, shape: Shape, dtype: DType) -> Any:
+    def empty(self, shape: Shape, dtype: DType) -> Any:
         return sys.modules["torch"].empty(shape, dtype=torch_type(dtype), device="cpu")
 
 
@@ -98,17 +99,25 @@ class Tensors(PooledLibrary):
             self._torch.autograd.graph.increment_version(array)
         return found
 
-    def empty(self, device: Gpu, shape: Shape, dtype: DType) -> Any:
-        try:
-            return self._torch.empty(shape, dtype=torch_type(dtype), device=_cuda_device(device.context.ordinal))
-        except self._torch.OutOfMemoryError as error:
-            raise shortage(device, prod(shape) * dtype.itemsize, error) from error
+    def allocator(self, device: Gpu, shape: Shape, dtype: DType) -> Allocator:
+        torch, element, place = self._torch, torch_type(dtype), _cuda_device(device.context.ordinal)
+
+        def allocate(_: Any) -> tuple[Any, int]:
+            try:
+                tensor = torch.empty(shape, dtype=element, device=place)
+            except torch.OutOfMemoryError as error:
+                make_room_or_raise(device, prod(shape) * dtype.itemsize, error)
+                return self.allocator(device, shape, dtype)(None)
+            return tensor, tensor.data_ptr()
+
+        return allocate
 
     def scratch(self, device: Gpu, size: int) -> tuple[object, int]:
         try:  # A storage takes half the time of a tensor.
             storage = self._torch.UntypedStorage(size, device=_cuda_device(device.context.ordinal))
         except self._torch.OutOfMemoryError as error:
-            raise shortage(device, size, error) from error
+            make_room_or_raise(device, size, error)
+            return self.scratch(device, size)
         return storage, storage.data_ptr()
 
     def to_host(self, array: Any) -> Array:

@@ -1,6 +1,7 @@
 """Argsort's cases, bad calls and benchmarks."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -16,6 +17,10 @@ _SPECIALS = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0]
 
 def _awkward(rng: np.random.Generator, shape: Shape, dtype: str) -> Array:
     """Random values, with many ties, neighbours that differ in their last bit, denormals, zeros and any bits at all."""
+    if np.dtype(dtype).kind in "iu":
+        limits = np.iinfo(dtype)
+        ends = rng.choice(np.array([limits.min, 0, 1, limits.max], dtype), size=shape)
+        return np.where(rng.integers(4, size=shape), rng.integers(limits.min, limits.max, shape, dtype), ends)
     x = random_array(rng, shape, dtype)
     kind, bits = rng.integers(8, size=shape), x.view(f"u{x.itemsize}")
     x[kind == 0] = rng.integers(-3, 4, size=shape)[kind == 0]
@@ -45,22 +50,32 @@ def sort_case(layer: Argsort, shape: Shape, dtype: str = "float32", data: str = 
 
 
 def scatter_case(
-    k: int | None, shape: Shape, dtype: str = "float32", index_type: str = "int32", offset: int = 0, **keywords: Any
+    k: int | None,
+    shape: Shape,
+    dtype: str = "float32",
+    index_type: str = "int32",
+    offset: int = 0,
+    axis: int = -1,
+    **keywords: Any,
 ) -> Case:
     """With `check=False` and int64, some of the indices are out of range."""
-    rows, width = prod(shape[:-1]), shape[-1]
-    entries = (*shape[:-1], width if k is None else k)
+    others, width = list(shape), shape[axis]
+    del others[axis]
+    kept = width if k is None else k
+    entries = (*shape[:axis], kept, *shape[axis:][1:])
 
     def inputs(rng: np.random.Generator) -> list[Array]:
-        indices = np.array([rng.choice(width, entries[-1], replace=False) for _ in range(rows)], index_type)
-        indices = indices.reshape(entries)
+        indices = np.array([rng.choice(width, kept, replace=False) for _ in range(prod(others))], index_type)
+        indices = np.moveaxis(indices.reshape(*others, kept), -1, axis).copy()
         if index_type == "int64" and keywords.get("check") is False:
             indices.flat[::7] += rng.choice([-width, width, 2**32, -(2**40)], size=len(indices.flat[::7]))
         return [random_array(rng, entries, dtype), indices]
 
     exact, keywords = "alpha" not in keywords, {"input_shape": shape, **keywords}
     description = f"{dtype}{list(entries)}, indices={index_type}"
-    return Case(Argsort(k), "bprop", description, inputs, keywords, (offset, offset), exact, named=("indices",))
+    return Case(
+        Argsort(k, axis=axis), "bprop", description, inputs, keywords, (offset, offset), exact, named=("indices",)
+    )
 
 
 def cases() -> Iterator[Case]:
@@ -68,40 +83,59 @@ def cases() -> Iterator[Case]:
     up, down = Argsort(), Argsort(descending=True)
     for shape in ((70, 1), (3, 50, 2), (37, 7), (9, 33), (5, 200), (6, 256), (3, 257), (2, 3000), (2, 4096)):
         yield sort_case(up, shape)
-    for width in (32768, 32769, 50257, 53248, 53249):
+    for width in (12000, 32769):
         yield sort_case(down, (1, width))
-    for dtype, widest_block in (("float16", 53248), ("bfloat16", 4000), ("float64", 25000)):
+    for dtype in ("float16", "bfloat16", "float64"):
         yield sort_case(down, (5, 129), dtype, offset=1)
-        yield sort_case(down, (1, widest_block), dtype)
+        yield sort_case(down, (1, 4000), dtype)
         yield sort_case(Argsort(40), (2, 9000), dtype, offset=3)
     yield sort_case(up, (2, 53249), "float16", offset=1)
     yield sort_case(up, (1, 29100), "float64")
+    yield sort_case(up, (3, 460_000), "uint8")  # enough for the large tiles
     yield sort_case(up, (9, 128), "float64")
     yield sort_case(down, (1025,))
     for data in ("random", "narrow", "equal"):  # Awkward rows always need their whole keys, and these seldom do.
         yield sort_case(up, (9, 256), data=data)
         yield sort_case(down, (21, 50), "float64", data)
 
-    # Top-k by sorting, by one selection, by several, and across blocks with no room in the results.
+    # Top-k by sorting, by one selection, by several, and by a selection across blocks before either kind of sort.
     for k, shape in [
         (3, (11, 100)),
-        (1, (3, 512)),
-        (1, (3, 513)),
-        (128, (2, 1023)),
-        (128, (2, 1024)),
+        (1, (3, 2048)),
+        (1, (3, 2049)),
+        (512, (2, 2049)),
+        (513, (2, 2049)),
         (64, (2, 32768)),
     ]:
         yield sort_case(Argsort(k, descending=True), shape)
-    yield sort_case(Argsort(1024, descending=True), (1, 150_001))
-    yield sort_case(Argsort(1025, descending=True), (2, 53300))
-    yield sort_case(Argsort(2000), (1, 53300), "bfloat16")
+    yield sort_case(Argsort(2048, descending=True), (1, 150_001))
+    yield sort_case(Argsort(2049, descending=True), (2, 53300))
+    yield sort_case(Argsort(20_000, index_type="int64"), (1, 33300), "bfloat16")
+    yield sort_case(Argsort(3000), (1, 20000), data="equal")
     for data in ("equal", "sorted", "narrow", "nan"):
         yield sort_case(down, (1, 3000), data=data)
         yield sort_case(Argsort(50, descending=True), (1, 20000), data=data)
-    yield sort_case(down, (1, 54000), data="equal")
+    yield sort_case(down, (1, 24000), data="equal")
     yield sort_case(up, (66000, 2))
     for layer, shape in ((Argsort(0), (3, 5)), (up, (3, 0)), (up, (0, 5))):
         yield sort_case(layer, shape)
+
+    # Integers, whose greatest has the key that padding has.
+    wide = partial(Argsort, index_type="int64")
+    yield sort_case(wide(), (5, 200), "int32")
+    yield sort_case(wide(descending=True), (2, 3000), "int64")
+    yield sort_case(wide(30), (2, 9000), "int16")
+    yield sort_case(wide(17_000, descending=True), (1, 20000), "int8")
+    yield sort_case(wide(), (3, 700), "bool", "random")
+
+    # Other axes: in place, and transposed in tiles that are tall, square, flat, and of several matrices.
+    for shape in ((2, 70, 45), (300, 5, 3), (3, 900, 2), (1, 2100, 2), (1, 2050, 33), (1, 2, 131_100), (22_000, 4, 3)):
+        yield sort_case(wide(axis=1), shape)
+    yield sort_case(Argsort(4, axis=0), (40, 3, 5), "float16", offset=1)
+    yield sort_case(Argsort(9, axis=1), (2, 300, 3), "float64")
+    yield sort_case(Argsort(4, axis=0), (2049, 3), "float16", offset=1)
+    yield scatter_case(None, (2, 70, 45), index_type="int64", axis=1)
+    yield scatter_case(3, (40, 9), "float16", axis=0, alpha=0.7, beta=-0.3)
 
     # The gradient: whole rows, segments, and bins.
     for shape in ((5000, 1), (3, 30, 200), (2, 4096), (2, 8193), (1, 58108), (2, 58109)):
@@ -119,11 +153,15 @@ def cases() -> Iterator[Case]:
 def random_case(seed: int) -> Case:
     dice = Dice(seed)
     shape, dtype = dice.shape(100, 700_000, elements=700_000), dice.dtype()
-    k = dice.choice((None, dice.size(shape[1])))
+    axis, index_type = dice.choice((0, 1, 1)), dice.choice(("int32", "int64"))
+    k = dice.choice((None, dice.size(shape[axis])))
     if dice.flag():
-        return scatter_case(k, shape, dtype, dice.choice(("int32", "int64")), dice.offset(), **dice.blend())
+        return scatter_case(k, shape, dtype, index_type, dice.offset(), axis, **dice.blend())
     data = dice.choice(("random", "awkward", *DATA))
-    return sort_case(Argsort(k, descending=dice.flag()), shape, dtype, data, dice.offset())
+    if data == "awkward" and dice.flag():
+        dtype = dice.choice(("uint8", "int8", "int16", "int32", "uint32", "int64"))
+    layer = Argsort(k, descending=dice.flag(), axis=axis, index_type=index_type)
+    return sort_case(layer, shape, dtype, data, dice.offset())
 
 
 _DY, _INDICES = np.ones((2, 3), np.float32), np.array([[2, 1, 0], [0, 1, 2]], np.int32)
@@ -139,7 +177,9 @@ BAD_CALLS = [
     BadCall(ValueError, "k is 4, but must be at most the width of x, 3", lambda put: Argsort(4).fprop(put(_DY))),
     BadCall(ValueError, r"x has shape \(\)", lambda put: Argsort().fprop(put(np.array(1.0)))),
     BadCall(ValueError, "width 2147483648", lambda put: Argsort().fprop(put(np.empty((0, 2**31), np.float32)))),
-    BadCall(TypeError, "x has type int32", lambda put: Argsort().fprop(put(_INDICES))),
+    BadCall(ValueError, "must have an axis 2", lambda put: Argsort(axis=2).fprop(put(_DY))),
+    BadCall(ValueError, "index_type is 'int16'", lambda _: Argsort(index_type="int16")),
+    BadCall(TypeError, "x has type complex64", lambda put: Argsort().fprop(put(_DY.astype(np.complex64)))),
     BadCall(TypeError, "must be a pair of arrays", lambda put: Argsort().fprop(put(_DY), out=put(_DY))),
     BadCall(TypeError, r"out\[1\] has type float32", lambda put: Argsort().fprop(put(_DY), out=(put(_DY), put(_DY)))),
     BadCall(ValueError, "bprop needs indices", lambda put: Argsort().bprop(put(_DY))),

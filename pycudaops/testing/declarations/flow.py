@@ -11,7 +11,7 @@ import numpy as np
 
 from pycudaops.core.elements import Array, Shape
 from pycudaops.extend import BadCall, Case, Declaration, Op
-from pycudaops.flow import Flow, describe, fit, grid, hints, levels, overlap, refine, search, seeds
+from pycudaops.flow import Flow, colour, describe, fit, grid, hints, levels, overlap, refine, search, seeds
 from pycudaops.flow.stages import run_on_host
 from pycudaops.matching.levels import count_bests
 from pycudaops.testing.dice import Dice
@@ -158,6 +158,21 @@ def _matches_case(level_0: Shape, found: float) -> Case:
     return Case(hints.SpreadMatches(level_0), "__call__", f"{found} found", inputs, exact=True)
 
 
+def _colour_case(shape: Shape, scale: float) -> Case:
+    def inputs(rng: np.random.Generator) -> list[Array]:
+        flow = rng.normal(0, 5, (*shape, 2)).astype(np.float32)
+        flow.flat[::7], flow.flat[::8], flow.flat[::29], flow.flat[::31], flow.flat[::37] = (
+            0,
+            -0.0,
+            np.nan,
+            np.inf,
+            1e10,
+        )
+        return [flow, colour.wheel()]
+
+    return Case(colour.COLOUR, "__call__", str(list(shape)), inputs, {"scale": scale}, offsets=(1, 1), exact=True)
+
+
 def cases() -> Iterator[Case]:
     yield from _level_cases("uint8", (2, 40, 50, 3), False, 255, 0)
     yield from _level_cases("uint8", (4, 33, 47), True, 30, 200)
@@ -167,6 +182,7 @@ def cases() -> Iterator[Case]:
     yield from _level_cases("float32", (30, 40), True, 0.02, 0, "noise")
     yield from _level_cases("float16", (30, 40, 1), False, 0.2, 0)
     yield from _level_cases("float64", (30, 40), False, 1e-9, 0.5)
+    yield _colour_case((2, 37, 51), scale=7.3)
     yield _matches_case((7, 9, 30, 37), 0.7)
     yield _matches_case((2, 2, 9, 9), 0.1)
     yield from _stage_cases((1, 16, 17))

@@ -65,11 +65,20 @@ def cases() -> Iterator[Case]:
     yield from both_passes(_pool(3, 2, 1), (66_000, 1, 1, 1))
     yield from both_passes(_pool(16, 16, sigma=5.0, layout="NHWC"), (1, 8, 33, 35), "float16")
 
-    # The general kernel.
+    # Wide windows: both filters in one kernel for few channels, and one at a time for many.
     wide = partial(GaussianPool, sigma=(30.0, 9.0), mean=(4.0, -2.5))
+    yield from both_passes(wide(17, 3, 8, layout="NHWC"), (2, 3, 20, 23), "float16", alpha=0.5, beta=2.0)
+    yield from both_passes(wide(23, 1, 11, padding_mode="reflect"), (1, 2, 45, 600), special=(nan, inf))
+    yield from both_passes(
+        wide((3, 70), (1, 2), ((2, 2), (69, 5)), padding_mode="replicate"), (2, 1, 19, 71), "float64"
+    )
+    layer = wide((20, 2), (2, 5), ((9, 12), (1, 1)), padding_mode="reflect", layout="NHWC")
+    yield from both_passes(layer, (2, 9, 70, 11), "bfloat16", alpha=-1.0, beta=0.5)
+
+    # The general kernel.
     yield from both_passes(wide(131, 2, 65, padding_mode="reflect"), (1, 2, 40, 135))
     yield from both_passes(wide((300, 2), 1, (299, 1), padding_mode="replicate"), (1, 1, 9, 1), "float64")
-    yield from both_passes(wide(17, 3, 8, layout="NHWC"), (2, 3, 20, 23), "float16", alpha=0.5, beta=2.0)
+    yield from both_passes(wide(17, 9, 8, layout="NHWC"), (2, 3, 20, 23), "float16", alpha=0.5, beta=2.0)
     yield from both_passes(wide(2, (10**12, 40), layout="CHWN"), (2, 3, 5, 90), "bfloat16", special=(nan,))
 
     # Nothing to read, or nothing to write.
@@ -79,7 +88,7 @@ def cases() -> Iterator[Case]:
 
 def random_case(seed: int) -> Case:
     dice = Dice(seed)
-    window: Any = [dice.choice((1, 2, 3, 3, 4, 5, 6, 7, 9, 18)) for _ in "yx"]
+    window: Any = [dice.choice((1, 2, 3, 3, 4, 5, 6, 7, 9, 18, 33)) for _ in "yx"]
     stride: Any = [dice.size(5) for _ in "yx"]
     padding: Any = [(dice.randrange(size), dice.randrange(size)) for size in window]
     layer = GaussianPool(

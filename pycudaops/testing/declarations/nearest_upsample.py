@@ -57,7 +57,7 @@ _MASK = np.zeros((1, 1, 2, 2), np.uint8)
 
 BAD_CALLS = [
     BadCall(ValueError, "scale is 0, but must be at least 1", lambda _: NearestUpsample((2, 0))),
-    BadCall(TypeError, "scale is 1.5, but must be an integer", lambda _: NearestUpsample(1.5)),  # type: ignore[arg-type]
+    BadCall(TypeError, "scale is 1.5, but must be an integer", lambda _: NearestUpsample(1.5)),
     BadCall(TypeError, "x has type uint8", lambda put: NearestUpsample().fprop(put(_MASK), alpha=2)),
     BadCall(TypeError, "x has type complex64", lambda put: NearestUpsample().fprop(put(_MASK.astype("complex64")))),
     BadCall(TypeError, "dy has type uint8", lambda put: NearestUpsample().bprop(put(_MASK))),

@@ -21,7 +21,7 @@ from pycudaops.core.plan import Launch, Limits, Plan
 from pycudaops.core.source import Source
 from pycudaops.runtime.arrays import LIBRARIES
 from pycudaops.runtime.arrays.base import ArrayLibrary, View
-from pycudaops.runtime.device import BoundPlan, Pool, Streams
+from pycudaops.runtime.device import Allocator, BoundPlan, Pool, Streams
 from pycudaops.runtime.packing import Compiled, Packer, find_signature, pack_launch
 from pycudaops.runtime.signature import load_signatures
 from pycudaops.testing.emulator.compiler import ENTRY, LIMITS, compile_for_host
@@ -82,19 +82,21 @@ class Emulator:
     reverse: bool = False
     limits: Limits = LIMITS
 
-    def bind(self, plan: Plan, pool: Pool | None = None) -> BoundPlan:
+    def bind(self, plan: Plan, pool: Pool | None, loaded: dict[Any, Any]) -> BoundPlan:
         modules = {source: _module(source) for source in dict.fromkeys(launch.source for launch in plan.launches)}
-        packer, places = Packer(), []
+        packer, places, filling = Packer(), [], threading.Lock()
         for launch in plan.launches:
             signature = find_signature(modules[launch.source].signatures, launch)
             compiled = Compiled(signature, signature.max_threads, static_shared_bytes=0)
-            places.append(pack_launch(packer, launch, compiled, self.limits))
+            places.append((pack_launch(packer, launch, compiled, self.limits), signature.size))
 
         def run(values: tuple[Any, ...], streams: Streams) -> None:
-            scratch, packed = _aligned_bytes(plan.scratch_bytes), bytearray(len(packer.data))
-            packer.filler(packed)((*values, scratch.ctypes.data))
+            scratch = _aligned_bytes(plan.scratch_bytes)
+            with filling:
+                packer.fill((*values, scratch.ctypes.data))
+                packed = bytes(packer.data)
             for launch, (start, size) in zip(plan.launches, places, strict=True):
-                modules[launch.source].run(launch, bytes(packed[start : start + size]), self.reverse)
+                modules[launch.source].run(launch, packed[start : start + size], self.reverse)
 
         return run
 
@@ -103,6 +105,9 @@ class Emulator:
 
     def allocate(self, shape: Shape, dtype: DType) -> EmulatedArray:
         return EmulatedArray(_aligned_bytes(prod(shape) * dtype.itemsize).view(dtype).reshape(shape), self)
+
+    def allocator(self, shape: Shape, dtype: DType) -> Allocator:
+        return lambda _: (array := self.allocate(shape, dtype), array.data.ctypes.data)
 
     def upload(self, host: Array, *, out: EmulatedArray | None = None) -> EmulatedArray:
         array = out or self.allocate(host.shape, host.dtype)
@@ -121,7 +126,7 @@ class Emulator:
     def free_bytes(self) -> int:
         return sys.maxsize
 
-    def release_scratch(self) -> None:
+    def release_memory(self) -> None:
         """Scratch lasts for one call."""
 
 

@@ -27,6 +27,7 @@ ENTRY = "host_entry_{}"
 _HERE = Path(__file__).parent
 _OPTIONS = (
     *(STANDARD, "-pipe", "-ffp-contract=off", "-fno-exceptions", "-fno-threadsafe-statics"),
+    "-ftoplevel-reorder",  # This lets g++ drop unused functions: see host_cuda.h.
     # Every variant is a library with the same symbols, so all but its exports must stay private to it.
     *("-fPIC", "-fvisibility=hidden", "-fno-gnu-unique"),
 )

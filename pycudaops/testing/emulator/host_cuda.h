@@ -1,8 +1,6 @@
 // CUDA's keywords and intrinsics for g++. What is not here fails to compile, by its name.
 #pragma once
 #include <assert.h>
-#include <cuda_bf16.h>  // NVIDIA's own element and vector types compile as plain C++.
-#include <cuda_fp16.h>
 #include <float.h>
 #include <limits.h>
 #include <math.h>
@@ -13,6 +11,14 @@
 
 #include <type_traits>
 #include <utility>
+
+// NVIDIA's own element and vector types compile as plain C++. They come with hundreds of static functions, which g++
+// would compile for every kernel, used or not, unless they are to be optimised.
+#pragma GCC push_options
+#pragma GCC optimize("O1")
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#pragma GCC pop_options
 
 #include "scheduler.h"
 

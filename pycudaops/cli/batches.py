@@ -1,0 +1,81 @@
+"""Follows a run over many pairs, in this process or on a cluster, with a progress bar and a summary."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from pycudaops.cli.common import printable, progress_bar, warn
+
+if TYPE_CHECKING:
+    from pycudaops.files.batch import Job, Outcome
+
+_INTERRUPTED = 130
+
+
+class Tally:
+    """`verb` is what a finished pair has been. `label` names the pairs from one number to another."""
+
+    def __init__(self, verb: str, label: Callable[[int, int], str], merges_failures: bool = False) -> None:
+        self._verb, self._label, self._merges_failures = verb, label, merges_failures
+        self._finished: list[Outcome] = []
+
+    def follow(
+        self,
+        job: "Job",
+        pairs: Sequence[Any],
+        scheduler: str | None,
+        description: str,
+        run_length: int = 1,
+        add_picture: Callable[[Any], None] | None = None,
+    ) -> None:
+        """Run `job` on each pair. A worker of `scheduler` takes `run_length` of them at a time."""
+        if scheduler is None:
+            from pycudaops.files import batch
+
+            outcomes = batch.run(job, pairs)
+        else:
+            from pycudaops.files import cluster
+
+            outcomes = cluster.run(job, pairs, run_length, scheduler, warn)
+        with closing(outcomes), progress_bar() as progress:
+            for outcome in progress.track(outcomes, total=len(pairs), description=description):
+                self._finished.append(outcome._replace(picture=None))
+                for warning in outcome.warnings:
+                    label = self._label(outcome.number, outcome.number)
+                    progress.console.out(f"Warning: {label}: {printable(warning)}", highlight=False)
+                if add_picture:
+                    add_picture(outcome.picture)
+
+    @contextmanager
+    def summarised(self, count: int, skipped: int) -> Iterator[None]:
+        """Put this around the work on `count` pairs. However it ends, it says how far that got. It always exits."""
+        start = time.perf_counter()
+        try:
+            yield
+        except KeyboardInterrupt:
+            raise SystemExit(_INTERRUPTED) from None
+        finally:
+            self._summarise(skipped, count - len(self._finished), time.perf_counter() - start)
+        raise SystemExit(int(any(outcome.failure for outcome in self._finished)))
+
+    def _failures(self) -> list[tuple[int, int, str]]:
+        """Return the first and last numbers of each stretch of pairs that failed alike, and why."""
+        stretches: list[tuple[int, int, str]] = []
+        for number, failure in sorted(outcome[:2] for outcome in self._finished if outcome.failure):
+            continues = self._merges_failures and stretches and stretches[-1][1:] == (number - 1, failure)
+            stretches.append((stretches.pop()[0] if continues else number, number, failure))
+        return stretches
+
+    def _summarise(self, skipped: int, left: int, seconds: float) -> None:
+        for number in sorted(outcome.number for outcome in self._finished if outcome.is_cut):
+            click.echo(f"Cut: {self._label(number, number)}", err=True)
+        for first, last, failure in self._failures():
+            click.echo(f"Failed: {self._label(first, last)}: {printable(failure)}", err=True)
+        failed = sum(bool(outcome.failure) for outcome in self._finished)
+        counts = (
+            f"{len(self._finished) - failed} {self._verb} in {seconds:.1f} s, {skipped} already done, {failed} failed"
+        )
+        click.echo(counts + (f", {left} left. Run it again to go on." if left else "."), err=True)

@@ -1,0 +1,87 @@
+"""Writes pictures as an H.264 film, which takes its name only when it is whole."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pycudaops.core.drafts import draft_beside, publish
+from pycudaops.core.elements import Array
+from pycudaops.core.extras import needs_extra
+from pycudaops.files import outputs
+from pycudaops.runtime.parallel import core_count
+
+with needs_extra("video", "A video"):
+    import av
+
+_PIXEL_FORMAT = "yuv420p"  # which every player shows. It needs even sides.
+_BT709, _LIMITED_RANGE = 1, 1  # of AVColorSpace and AVColorRange
+# Without cpu-independent, x264's AVX-512 code gives other bytes for the same pictures from run to run.
+_X264_OPTIONS = {"preset": "veryfast", "crf": "18", "x264-params": "cpu-independent=1"}
+_MOST_THREADS = 8  # Each holds frames of its own.
+
+
+def prepare(picture: Array) -> Any:
+    """Convert RGB to what a film takes. Any thread may do it."""
+    if picture.shape[0] % 2 or picture.shape[1] % 2:
+        picture = np.pad(picture, [(0, picture.shape[0] % 2), (0, picture.shape[1] % 2), (0, 0)], mode="edge")
+    frame = av.VideoFrame.from_numpy_buffer(picture, "rgb24")
+    return frame.reformat(format=_PIXEL_FORMAT, dst_colorspace="itu709", dst_color_range=_LIMITED_RANGE, threads=1)
+
+
+class _Film:
+    """It has the size of its first picture."""
+
+    def __init__(self, container: Any, rate: Fraction) -> None:
+        self._container, self._rate = container, rate.limit_denominator(65535)
+        self._stream: Any = None
+        self._added = self._encoded = 0
+
+    def add(self, frame: Any) -> None:
+        """None gives a black frame, so that the pictures after it keep their places."""
+        self._added += 1
+        if self._stream is None and frame is not None:
+            self._start(frame.width, frame.height)
+        while self._stream and self._encoded < self._added:
+            is_black = frame is None or self._encoded < self._added - 1
+            shown = prepare(np.zeros((self._stream.height, self._stream.width, 3), np.uint8)) if is_black else frame
+            shown.pts, shown.time_base = self._encoded, 1 / self._rate
+            self._container.mux(self._stream.encode(shown))
+            self._encoded += 1
+
+    def _start(self, width: int, height: int) -> None:
+        self._stream = stream = self._container.add_stream("libx264", self._rate, options=_X264_OPTIONS)
+        stream.width, stream.height, stream.pix_fmt = width, height, _PIXEL_FORMAT
+        stream.codec_context.colorspace, stream.codec_context.color_range = _BT709, _LIMITED_RANGE
+        stream.thread_type, stream.thread_count = "FRAME", min(core_count(), _MOST_THREADS)
+
+    def finish(self) -> bool:
+        """Return whether there was any picture."""
+        if self._stream:
+            self._container.mux(self._stream.encode())
+        self._container.close()
+        return self._stream is not None
+
+
+@contextmanager
+def recording(path: Path, rate: Fraction) -> Iterator[Callable[[Any], None]]:
+    """Give a film's `add`. It replaces `path` if the block ends well. A failure raises a one-line `ValueError`."""
+    target = Path(os.path.realpath(path))
+    try:
+        with draft_beside(target) as draft:
+            container = av.open(f"file:{draft.name}", "w", format="mp4")
+            try:
+                film = _Film(container, rate)
+                yield film.add
+                if film.finish():
+                    os.fsync(draft)
+                    publish(draft, target)
+            finally:
+                with suppress(av.FFmpegError):
+                    container.close()
+    except (OSError, av.FFmpegError) as error:
+        raise outputs.failure(path, error.strerror) from None

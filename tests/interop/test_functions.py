@@ -1,0 +1,263 @@
+"""The functions that stand in for PyTorch's and torchvision's."""
+
+import random
+from functools import cache, partial
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.testing import assert_close
+
+from pycudaops.interop import torch as ours
+from tests.interop.test_torch import Calls
+
+same = partial(assert_close, rtol=0, atol=0, equal_nan=True)
+
+
+@cache
+def op_info(name, variant=""):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return next(info for info in op_db if (info.name, info.variant_test_name) == (name, variant))
+
+
+def samples(info, device):
+    for dtype in sorted(info.supported_dtypes(device), key=str):
+        yield from info.sample_inputs(device, dtype)
+
+
+def uses_our_operator(call):
+    with Calls() as calls:
+        call()
+    return any(operator.namespace == "pycudaops" for operator, _ in calls.seen)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sort", "argsort", "topk"])
+def test_pytorchs_own_samples_of_sorting(name, torch_device):
+    for sample in samples(op_info(name), torch_device):
+        x, call = sample.input, partial(getattr(ours, name), sample.input, *sample.args, **sample.kwargs)
+        assert uses_our_operator(call) == (x.ndim > 0), sample
+        found, expected = call(), getattr(torch, name)(x, *sample.args, **sample.kwargs)
+        assert type(found) is type(expected)
+        if name == "topk":  # PyTorch leaves the order of ties open, and with `sorted=False` all of it.
+            dim = (*sample.args, -1)[1]
+            same(found.values.sort(dim).values, expected.values.sort(dim).values)
+            same(x.gather(dim, found.indices), found.values)
+        else:
+            dim, descending = (*sample.args, -1)[0], (*sample.args, False, False)[1]
+            keywords = {"dim": dim, "descending": descending, **sample.kwargs, "stable": True}
+            same(found, getattr(torch, name)(x, **keywords))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+def test_pytorchs_own_samples_of_interpolate(mode, torch_device):
+    for sample in samples(op_info("nn.functional.interpolate", mode), torch_device):
+        arguments = sample.input, *sample.args
+        same(ours.interpolate(*arguments, **sample.kwargs), functional.interpolate(*arguments, **sample.kwargs))
+
+
+@pytest.mark.slow
+def test_interpolate_picks_pytorchs_pixels(torch_device):
+    dice = random.Random(0)
+    for _ in range(400):
+        sides = dice.randint(1, 90), dice.randint(1, 90)
+        factors = [dice.choice([round(dice.uniform(1, 3), 1), dice.randint(1, 2) + dice.random() / n]) for n in sides]
+        scaling = {"scale_factor": factors, "recompute_scale_factor": dice.choice([None, None, True])}
+        sizing = {"size": [int(side * factor) for side, factor in zip(sides, factors, strict=True)]}
+        keywords = {"mode": dice.choice(["nearest", "nearest-exact"]), **dice.choice([scaling, scaling, sizing])}
+        x = torch.randint(256, (2, dice.choice([3, 4]), *sides), device=torch_device)
+        layout = dice.choice([torch.contiguous_format, torch.channels_last])
+        x = x.to(dice.choice([torch.uint8, torch.float32, torch.float64]), memory_format=layout)
+        assert uses_our_operator(call := partial(ours.interpolate, x, **keywords))
+        expected = functional.interpolate(x, **keywords)
+        assert torch.equal(call(), expected), (x.shape, x.dtype, layout, keywords)
+        assert min(sides) == 1 or call().stride() == expected.stride()
+
+
+@pytest.mark.parametrize(
+    ("shape", "keywords"),
+    [
+        ((1, 2, 6, 6), {"scale_factor": 0.5}),
+        ((1, 2, 6, 6), {"size": (9, 5)}),
+        ((1, 2, 6, 6), {"size": 9, "mode": "bilinear", "align_corners": True}),
+        ((1, 2, 6), {"scale_factor": 2}),
+    ],
+)
+def test_other_interpolation_is_pytorchs(shape, keywords):
+    x = torch.rand(shape)
+    same(ours.interpolate(x, **keywords), functional.interpolate(x, **keywords))
+
+
+def convolved(x, kernel_size, sigma):
+    """A Gaussian blur of 4-D images, as torchvision documents it."""
+    across, down = (
+        torch.exp(-0.5 * ((torch.arange(size, dtype=x.dtype, device=x.device) - size // 2) / spread) ** 2)
+        for size, spread in zip(kernel_size, sigma, strict=True)
+    )
+    weights = (down.outer(across) / down.sum() / across.sum()).expand(x.shape[1], 1, -1, -1)
+    padded = functional.pad(x, [kernel_size[0] // 2] * 2 + [kernel_size[1] // 2] * 2, "reflect")
+    return functional.conv2d(padded, weights, groups=x.shape[1])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "meaning"),
+    [((5,), ((5, 5), (1.1, 1.1))), (([23, 3], [4.0, 0.7]), ((23, 3), (4, 0.7))), (((1, 7), [2]), ((1, 7), (2, 2)))],
+)
+def test_gaussian_blur(arguments, meaning, torch_device):
+    x = torch.rand(4, 3, 9, 14, dtype=torch.float64, device=torch_device)
+    expected = convolved(x, *meaning)
+    last = partial(torch.Tensor.contiguous, memory_format=torch.channels_last)
+    for view in (
+        torch.clone,
+        last,
+        lambda t: t[0],
+        lambda t: t[0, 0],
+        lambda t: t.unflatten(0, (2, 2)),
+        lambda t: t[:0],
+    ):
+        assert_close(ours.gaussian_blur(view(x), *arguments), view(expected))
+
+
+FUNCTIONS = {
+    "sort": (lambda module, x: module.sort(x, 1, descending=True).values, torch),
+    "argsort": (lambda module, x: x.gather(0, module.argsort(x, dim=0)), torch),
+    "topk": (lambda module, x: module.topk(x, x.shape[-1] // 2, largest=False).values, torch),
+    "topk of a view": (lambda module, x: module.topk(x.permute(3, 0, 1, 2), 2, 0).values, torch),
+    "interpolate": (lambda module, x: module.interpolate(x, scale_factor=(2, 1.5), mode="nearest-exact"), functional),
+    "size": (lambda module, x: module.interpolate(x, size=(x.shape[2] + 1, 9)), functional),
+    "blur": (
+        lambda module, x: module.gaussian_blur(x, (3, 5), (0.9, 1.2)),
+        type("Vision", (), {"gaussian_blur": convolved}),
+    ),
+}
+every_function = pytest.mark.parametrize("name", FUNCTIONS)
+
+
+def make(name, device, dtype=torch.float64):
+    torch.manual_seed(0)
+    call, original = FUNCTIONS[name]
+    return (
+        partial(call, ours),
+        partial(call, original),
+        torch.randn(2, 3, 3, 4, dtype=dtype).to(device).requires_grad_(),
+    )
+
+
+@pytest.mark.slow
+@every_function
+def test_derivatives_of_two_orders_in_both_modes(name, torch_device):
+    function, _, x = make(name, torch_device)
+    assert torch.autograd.gradcheck(function, x, check_forward_ad=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(lambda x: function(x) ** 2, x, check_fwd_over_rev=True, fast_mode=True)
+
+
+@every_function
+def test_vmap_and_autocast(name, torch_device):
+    function, original, x = make(name, torch_device)
+    batch = torch.stack([x, -x, x**2], dim=-1)
+    assert_close(torch.vmap(function, -1)(batch), torch.stack([original(each) for each in batch.unbind(-1)]))
+    gradient = torch.func.grad(lambda x: function(x).sin().sum())
+    assert_close(torch.vmap(gradient, -1)(batch)[1], gradient(-x))
+    for dtype in (torch.float32, torch.bfloat16):
+        with torch.autocast(torch_device, torch.bfloat16):
+            assert function(x.to(dtype)).dtype == original(x.to(dtype)).dtype
+
+
+@pytest.mark.slow
+def test_all_compile_as_one_graph(torch_device):
+    functions = [make(name, torch_device)[0] for name in FUNCTIONS]
+
+    def run(x):
+        return [function(x) for function in functions]
+
+    def results_and_gradient(function, x):
+        return (results := function(x)), torch.autograd.grad(sum(result.sin().sum() for result in results), x)
+
+    for options in ({"dynamic": True, "backend": "aot_eager"}, {}):
+        compiled = torch.compile(run, fullgraph=True, **options)
+        for shape in ((2, 3, 5, 6), (4, 3, 7, 8))[: 1 + bool(options)]:
+            x = torch.randn(shape, device=torch_device, requires_grad=True)
+            assert_close(results_and_gradient(compiled, x), results_and_gradient(run, x))
+
+
+@every_function
+def test_repeated_calls_and_cuda_graphs(name, cuda):
+    function, original, x = make(name, cuda, torch.float32)
+    gradients = [torch.autograd.grad(function(x).square().sum(), x) for _ in range(6)]
+    same(gradients[-1], gradients[0])
+    x = x.detach()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = function(x)
+    x.normal_()
+    graph.replay()
+    assert_close(y, original(x.double()).float())
+
+
+def test_ever_new_row_counts_and_ones_that_come_again(cuda):
+    rows = torch.randn(200, 37, device=cuda)
+    for count in [*range(1, 90), *[77] * 30]:
+        x = rows[count : 2 * count].requires_grad_(count % 3 == 0)
+        same(found := ours.topk(x, 3), expected := torch.topk(x, 3))
+        if x.requires_grad:
+            same(*(torch.autograd.grad(each.values.square().sum(), x) for each in (found, expected)))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = ours.topk(rows[:100], 3)
+    rows.normal_()
+    graph.replay()
+    same(found, torch.topk(rows[:100], 3))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda m, x: m.sort(x, 4),
+        lambda m, x: m.sort(x, 1.0),
+        lambda m, x: m.sort(x.tolist()),
+        lambda m, x: m.sort(x * 1j),
+        lambda m, x: m.argsort(x, descending="yes"),
+        lambda m, x: m.topk(x, 5),
+        lambda m, x: m.topk(x, -1),
+        lambda m, x: m.topk(x, 1.0),
+        lambda m, x: m.topk(x, 1, -5),
+        lambda m, x: m.interpolate(x),
+        lambda m, x: m.interpolate(x, 8, 2),
+        lambda m, x: m.interpolate(x, (8, 8, 8)),
+        lambda m, x: m.interpolate(x, 8.0),
+        lambda m, x: m.interpolate(x, 8, recompute_scale_factor=True),
+        lambda m, x: m.interpolate(x, 8, align_corners=False),
+        lambda m, x: m.interpolate(x, scale_factor=-2),
+        lambda m, x: m.interpolate(x.long(), 8),
+        lambda m, x: m.interpolate(x[:, :0], 8),
+    ],
+)
+def test_bad_arguments_raise_what_pytorch_raises(call):
+    x = torch.rand(1, 2, 3, 4)
+    with pytest.raises(Exception) as theirs:  # noqa: PT011
+        call(functional if "interpolate" in call.__code__.co_names else torch, x)
+    with pytest.raises(theirs.type):
+        call(ours, x)
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "arguments"),
+    [
+        (ValueError, "kernel_size is 4", (4,)),
+        (TypeError, "kernel_size is 3.0", (3.0,)),
+        (ValueError, "sigma is 0", (3, 0)),
+        (TypeError, "sigma is 'a'", (3, "a")),
+        (RuntimeError, "less than twice the image's width and height", (7,)),
+    ],
+)
+def test_bad_blurs(error, message, arguments):
+    with pytest.raises(error, match=message):
+        ours.gaussian_blur(torch.rand(2, 3, 4), *arguments)
+    with pytest.raises(TypeError, match="must be a floating tensor"):
+        ours.gaussian_blur(torch.ones(2, 3, 4, dtype=torch.uint8), 3)
+
+
+def test_out_is_filled():
+    out = torch.empty(0), torch.empty(0, dtype=torch.int64)
+    ours.topk(torch.tensor([1.0, 3, 2]), 2, out=out)
+    assert [each.tolist() for each in out] == [[3, 2], [1, 2]]

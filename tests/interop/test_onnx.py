@@ -1,0 +1,46 @@
+"""Exported models hold only standard operators, and give the same results in ONNX Runtime."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from pycudaops.interop import torch as ours
+
+onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+
+
+class Everything(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.parts = torch.nn.ModuleList(
+            [
+                ours.GaussianPool((3, 4), (2, 1), ((2, 0), (1, 3)), sigma=1.3, mean=0.4, padding_mode="replicate"),
+                ours.GaussianPool(7, 1, 4, padding_mode="reflect", layout="NHWC"),
+                ours.BlurPool(3, 4, pad_mode="zeros"),
+                ours.NearestUpsample((2, 3)),
+                ours.Argsort(),
+                ours.Argsort(2, descending=True, axis=1, index_type="int64"),
+                ours.ChannelMaxPool(3, 2),
+                ours.convert(torch.nn.Upsample(scale_factor=2)),
+            ]
+        )
+
+    def forward(self, x):
+        results = [part(x) for part in self.parts]
+        results += [self.parts[3](x.int()), self.parts[4](x > 0), tuple(ours.topk(x, 3, 2))]
+        results += [ours.interpolate(x, scale_factor=1.7), ours.gaussian_blur(x, [3, 5])]
+        return tuple(tensor for result in results for tensor in (result if isinstance(result, tuple) else [result]))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_export_with_a_dynamic_batch(dynamo, tmp_path):
+    model, path = Everything().eval(), tmp_path / "model.onnx"
+    free = {"dynamic_shapes": [{0: "batch"}]} if dynamo else {"dynamic_axes": {"x": {0: "batch"}}}
+    torch.onnx.export(model, (torch.randn(2, 3, 9, 8),), path, input_names=["x"], dynamo=dynamo, **free)
+    assert {node.domain for node in onnx.load(path).graph.node} == {""}
+    session = onnxruntime.InferenceSession(path)
+    for batch in (1, 5):
+        x = torch.randn(batch, 3, 9, 8).mul(2).round()  # with ties
+        assert_close(tuple(map(torch.from_numpy, session.run(None, {"x": x.numpy()}))), model(x))
