@@ -69,7 +69,7 @@ def test_grids_and_blocks_have_three_axes(device):
 
 
 def test_plans_nest_and_share_scratch(device):
-    wide, up = GaussianPool(17, 2, 8), NearestUpsample()  # The first has scratch of its own.
+    wide, up = GaussianPool(131, 2, 65), NearestUpsample()  # The first has scratch of its own.
 
     def steps(p, x, out):
         small = p.scratch(wide.op.infer(x).shape, x.dtype)
@@ -81,6 +81,7 @@ def test_plans_nest_and_share_scratch(device):
     out = Planned(steps)(device.upload(x), out=device.upload(x), alpha=2, beta=-1)
     np.testing.assert_allclose(device.download(out), 2 * up.fprop(wide.fprop(x)) - x, atol=1e-5)
     inner = plan_of(wide.op, (x[:1].shape, x.dtype)).scratch_bytes
+    assert inner > 0
     assert plan_of(Planned(steps), (x.shape, x.dtype)).scratch_bytes == 1024 + inner
 
 

@@ -23,7 +23,13 @@ from pycudaops.testing.selftest import run_case
 
 @pytest.mark.parametrize(
     "layer",
-    [GaussianPool(3, 2, 1), GaussianPool(3, 2, 1, layout="NHWC"), GaussianPool(17, 2, 8), NearestUpsample()],
+    [
+        GaussianPool(3, 2, 1),
+        GaussianPool(3, 2, 1, layout="NHWC"),
+        GaussianPool(17, 2, 8),
+        GaussianPool(17, 9, 8),  # Only the general kernel takes such a stride.
+        NearestUpsample(),
+    ],
     ids=repr,
 )
 def test_wide_indices(monkeypatch, gpu_name, layer):
@@ -80,6 +86,7 @@ def test_more_than_two_to_the_32_elements(gpu):
         *both_passes(GaussianPool(3, 2, 1), (7, 33, 250, 251), "float16"),
         *both_passes(GaussianPool(3, 2, 1, layout="NHWC"), (7, 96, 150, 151), "float16"),
         *both_passes(GaussianPool(17, 4, 8), (7, 33, 250, 251), "float16"),
+        *both_passes(GaussianPool(17, 9, 8), (7, 33, 250, 251), "float16"),
         *both_passes(GaussianPool(19, 1, 9, padding_mode="reflect"), (3, 11, 250, 251), "float16"),
         *both_passes(NearestUpsample(), (7, 33, 125, 126), "float16"),
         *enlarging_passes((3, 11, 125, 126), (1.5, 1.7), "float16"),

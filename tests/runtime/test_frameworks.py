@@ -18,9 +18,10 @@ from pycudaops.runtime.context import Context
 from pycudaops.runtime.gpu import Gpu
 from pycudaops.testing.compare import check_case, compare
 from pycudaops.testing.declarations import all_declarations
+from tests.planning import plan_of
 
 X = np.random.default_rng(0).random((2, 3, 8, 8), np.float32)
-POOL, WIDE = GaussianPool(3, 2, 1), GaussianPool(17, 1, 8)  # The second needs scratch space.
+POOL, WIDE = GaussianPool(3, 2, 1), GaussianPool(131, 1, 65)
 SLOW_CYCLES = 400_000_000
 
 
@@ -174,6 +175,10 @@ def test_stride_of_a_unit_axis_does_not_count(cuda):
     assert compare(POOL.fprop(odd).cpu().numpy(), expected) <= 1
 
 
+def test_the_wide_layer_of_these_tests_needs_scratch():
+    assert plan_of(WIDE.op, (X.shape, X.dtype)).scratch_bytes > 0
+
+
 @pytest.mark.parametrize("layer", [POOL, WIDE], ids=["plain", "scratch"])
 def test_side_stream_is_ordered_both_ways_with_no_host_wait(layer, library):
     with library.side_stream():
@@ -300,7 +305,7 @@ import numpy as np, pytest
 from pycudaops import GaussianPool, KernelRegistry
 from pycudaops.runtime import libcuda
 from pycudaops.runtime.gpu import Gpu
-X, pool = np.random.rand(2, 3, 8, 8).astype("f"), GaussianPool(17, 1, 8)
+X, pool = np.random.rand(2, 3, 8, 8).astype("f"), GaussianPool(131, 1, 65)
 def check(y): np.testing.assert_allclose(y, pool.fprop(X), atol=1e-5)
 def ours():
     with KernelRegistry(): check(Gpu.default().download(pool.fprop(Gpu.default().upload(X))))
