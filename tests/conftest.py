@@ -13,9 +13,7 @@ from pycudaops import Error, KernelRegistry
 from pycudaops.runtime.gpu import Gpu
 from pycudaops.testing.emulator import Emulator
 from pycudaops.testing.selftest import locate
-from tests.processes import environment, started, wait_for
-
-ROOT = Path(__file__).parents[1]
+from tests.processes import ROOT, environment, started, wait_for
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

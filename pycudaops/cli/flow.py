@@ -101,7 +101,7 @@ def _flow_of_clip(
     paths = [*films, *(path for pair in listed for _, path in pair.outputs)]
     flow_outputs.refuse_clashes(paths, inputs={frame.path for frame in clip.frames}, folder=source)
 
-    missing = {path: None for path in paths if overwrite or not flow_outputs.is_done(path)}
+    missing = {path: None for path in paths if overwrite or not outputs.has_content(path)}
     if film_path := next((path for path in films if path in missing), None):
         from pycudaops.files.film import recording
     flow_outputs.make_room(list(missing))
@@ -113,10 +113,8 @@ def _flow_of_clip(
     def label(first: int, last: int) -> str:
         return f"frames {first} and {first + step}" if first == last else f"frames {first} to {last + step}"
 
-    tally, run_length = (
-        Tally("computed", label, merges_failures=True),
-        min(max(len(pairs) // _RUNS, _SHORTEST_RUN), _LONGEST_RUN),
-    )
+    tally = Tally("computed", label, merges_failures=True)
+    run_length = min(max(len(pairs) // _RUNS, _SHORTEST_RUN), _LONGEST_RUN)
     with (
         tally.summarised(len(pairs), skipped=len(listed) - len(pairs)),
         recording(film_path, clip.rate) if film_path else nullcontext() as add_picture,

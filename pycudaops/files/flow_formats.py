@@ -15,6 +15,7 @@ from pycudaops.core.elements import Array
 from pycudaops.core.errors import arguments_of
 from pycudaops.core.flow_fields import UNKNOWN_ABOVE, checked_flow
 from pycudaops.files import outputs
+from pycudaops.files.refusals import undecodable
 from pycudaops.matching.images import MAX_PIXELS
 
 Warn = Callable[[str], None]
@@ -107,9 +108,7 @@ FORMATS = {
 
 
 def format_of(path: Path) -> _Format:
-    if path.suffix.lower() not in FORMATS:
-        raise ValueError(f"{path} must end in one of {', '.join(FORMATS)}")
-    return FORMATS[path.suffix.lower()]
+    return FORMATS[outputs.known_suffix(path, FORMATS)]
 
 
 def read_flow(path: str | os.PathLike[str]) -> Array:
@@ -124,9 +123,7 @@ def read_flow(path: str | os.PathLike[str]) -> Array:
     except (MemoryError, ImportError):
         raise
     except Exception as error:  # Decoders raise errors of every type on damaged files.
-        if reason := getattr(error, "strerror", None):
-            raise ValueError(f"{path} cannot be read ({reason}). Check its name and permissions") from None
-        raise ValueError(f"{path} is damaged, or is no flow file ({error}). Save or copy it again") from None
+        raise undecodable(os.fspath(path), error, verdict="is damaged, or is no flow file") from None
 
 
 def write_flow(path: str | os.PathLike[str], flow: ArrayLike) -> None:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from pycudaops.files import outputs
@@ -56,12 +55,6 @@ def refuse_clashes(paths: Iterable[Path], inputs: Iterable[Path], folder: Path |
 
 def make_room(paths: Sequence[Path]) -> None:
     """Make the missing folders, and refuse an output that cannot be written."""
-    for folder in {path.parent for path in paths}:
-        with suppress(OSError):  # The check that follows says what is wrong.
-            folder.mkdir(parents=True, exist_ok=True)
+    outputs.make_folders(paths)
     for path in paths:
         outputs.check(path)
-
-
-def is_done(path: Path) -> bool:
-    return os.path.isfile(path) and os.path.getsize(path) > 0

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from pycudaops.core.elements import Array
 from pycudaops.files.images import SUFFIXES, read_image
+from pycudaops.files.refusals import unreadable
 
 DEFAULT_RATE = Fraction(25)  # frames a second where the source has none, as in FFmpeg
 
@@ -62,7 +63,7 @@ def open_clip(path: Path) -> Clip:
             (each for each in path.iterdir() if is_frame_name(each) and not os.path.isdir(each)), key=_natural_order
         )
     except OSError as error:
-        raise ValueError(f"{path} cannot be read ({error.strerror}). Check its name and permissions") from None
+        raise unreadable(path, error.strerror) from None
     if len(images) < 2:
         raise ValueError(f"{path} holds {'one image' if images else 'no images'}, but flow needs two")
     return Clip([Frame(number, image) for number, image in enumerate(images, 1)])

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
 
 from pycudaops.core.elements import Array
-from pycudaops.files.refusals import TooLarge, UnreadableFormat, refuse_other_formats, require_size
+from pycudaops.files.refusals import TooLarge, UnreadableFormat, refuse_other_formats, require_size, undecodable
 from pycudaops.matching.images import pixels_of
 
 SUFFIXES = {
@@ -94,9 +94,7 @@ def read_image(path: Path, upright: bool = True) -> Array:
     except (MemoryError, ImportError):
         raise
     except Exception as error:  # Decoders raise errors of every type on damaged files.
-        if reason := getattr(error, "strerror", None):
-            raise ValueError(f"{path} cannot be read ({reason}). Check its name and permissions") from None
-        raise ValueError(f"{path} is cut short or damaged ({error}). Save or copy it again") from None
+        raise undecodable(path, error, verdict="is cut short or damaged") from None
     if not upright or orientation not in _ORIENTATIONS:
         return pixels
     transposed, reversed_axes = _ORIENTATIONS[orientation]

@@ -2,18 +2,16 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
-from contextlib import suppress
 from dataclasses import dataclass
 
-from pycudaops.files import matches
+from pycudaops.files import matches, outputs
 from pycudaops.files.batch import Outcome
 from pycudaops.files.pair_list import Pair
 from pycudaops.matching.matcher import Matcher
 
 
 def _read(pair: Pair) -> matches.Images:
-    with suppress(OSError):  # The check that follows says what is wrong.
-        pair.output.path.parent.mkdir(parents=True, exist_ok=True)
+    outputs.make_folders([pair.output.path])
     return matches.read_pair(pair.a, pair.b, [pair.output])
 
 

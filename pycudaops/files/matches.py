@@ -94,9 +94,7 @@ class Output(NamedTuple):
     def by_suffix(cls, path: Path) -> "Output":
         if path == STANDARD_STREAM:
             return STANDARD_OUTPUT
-        if path.suffix.lower() not in _ENCODERS:
-            raise ValueError(f"{path} must end in one of {', '.join(_ENCODERS)}")
-        return cls(path, path.suffix.lower())
+        return cls(path, outputs.known_suffix(path, _ENCODERS))
 
 
 STANDARD_OUTPUT = Output(STANDARD_STREAM, ".txt")

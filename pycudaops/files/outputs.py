@@ -4,8 +4,8 @@ import errno
 import os
 import stat
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from pycudaops.core.drafts import draft_beside, publish, remove_abandoned
@@ -33,6 +33,24 @@ def is_stream(path: Path) -> bool:
     """Whether `path` is a pipe, a device such as /dev/null, or one of this process's open files."""
     is_special = os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
     return is_special or path == STANDARD_STREAM or descriptor_named(path) is not None
+
+
+def has_content(path: Path) -> bool:
+    return os.path.isfile(path) and os.path.getsize(path) > 0
+
+
+def known_suffix(path: Path, suffixes: Collection[str]) -> str:
+    """Return the suffix of `path` in lower case, or raise `ValueError` if it is none of `suffixes`."""
+    if (suffix := path.suffix.lower()) not in suffixes:
+        raise ValueError(f"{path} must end in one of {', '.join(suffixes)}")
+    return suffix
+
+
+def make_folders(paths: Iterable[Path]) -> None:
+    """Make the missing folders of these outputs. Where that fails, `check` says what is wrong."""
+    for folder in {path.parent for path in paths}:
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
 
 
 def check(path: Path, inputs: Sequence[Path] = ()) -> None:

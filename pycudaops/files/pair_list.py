@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pycudaops.files.matches import Output
-from pycudaops.files.outputs import STANDARD_STREAM, is_stream
+from pycudaops.files.outputs import STANDARD_STREAM, has_content, is_stream
+from pycudaops.files.refusals import unreadable
 
 _LONGEST_LINE = 16384
 
@@ -25,7 +26,7 @@ class Pair(NamedTuple):
     def is_done(self) -> bool:
         """Only text can be empty and whole, when there are no matches."""
         path, kind = self.output
-        return os.path.isfile(path) and (kind == ".txt" or os.path.getsize(path) > 0)
+        return os.path.isfile(path) if kind == ".txt" else has_content(path)
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -41,7 +42,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
     except UnicodeDecodeError:
         raise not_utf8 from None
     except OSError as error:
-        raise ValueError(f"{path} cannot be read ({error.strerror}). Check its name and permissions") from None
+        raise unreadable(path, error.strerror) from None
 
 
 def _parse(number: int, line: str, folder: Path) -> Pair:

@@ -1,6 +1,7 @@
-"""Why an image file that is whole can still not be read."""
+"""Why an input file cannot be read."""
 
 import re
+from pathlib import Path
 
 from pycudaops.matching.images import MAX_PIXELS
 
@@ -33,6 +34,17 @@ class UnreadableFormat(Exception):
 
 class TooLarge(Exception):
     pass
+
+
+def unreadable(path: Path | str, reason: str | None) -> ValueError:
+    return ValueError(f"{path} cannot be read ({reason}). Check its name and permissions")
+
+
+def undecodable(path: Path | str, error: Exception, verdict: str) -> ValueError:
+    """`verdict` says what is wrong with the file, unless it was the system that refused to read it."""
+    if reason := getattr(error, "strerror", None):
+        return unreadable(path, reason)
+    return ValueError(f"{path} {verdict} ({error}). Save or copy it again")
 
 
 def refuse_other_formats(start: bytes) -> None:

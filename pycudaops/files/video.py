@@ -13,6 +13,7 @@ import numpy as np
 from pycudaops.core.elements import Array
 from pycudaops.core.extras import needs_extra
 from pycudaops.files.frames import Frame
+from pycudaops.files.refusals import unreadable
 from pycudaops.matching.images import MAX_PIXELS
 
 with needs_extra("video", "A video"):
@@ -30,7 +31,7 @@ def open_video(path: Path) -> tuple[Any, Any]:
         container = av.open(f"file:{path}", container_options={"pattern_type": "none"}, metadata_errors="ignore")
     except av.FFmpegError as error:
         if isinstance(error, FileNotFoundError | PermissionError):
-            raise ValueError(f"{path} cannot be read ({error.strerror}). Check its name and permissions") from None
+            raise unreadable(path, error.strerror) from None
         raise not_video from None
     stream = container.streams.best("video")
     if not isinstance(stream, av.VideoStream) or stream.codec_context is None or stream.name in _TEXT_CODECS:

@@ -101,9 +101,8 @@ def _ends_as_a_gif(path: Path) -> bool:
 
 def _timed_places(survey: _Survey) -> list[Place]:
     keys = sorted(survey.keys)
-    times = sorted(
-        time for time in survey.times if time >= keys[0]
-    )  # Nothing before the first keyframe can be decoded.
+    # Nothing before the first keyframe can be decoded.
+    times = sorted(time for time in survey.times if time >= keys[0])
     places = [Place(time, keys[bisect_right(keys, time) - 1]) for time in times]
     if not survey.is_damaged or len(times) < 2:
         return places

@@ -1,5 +1,6 @@
 """What the layers that resample images share: three layouts, which all reduce to one shape."""
 
+from collections.abc import Callable
 from math import prod
 from typing import Any, NamedTuple
 
@@ -43,6 +44,21 @@ def sides_of(images: ArraySpec, layout: str) -> Shape:
 def with_sides(shape: Shape, layout: str, rows: int, columns: int) -> Shape:
     axis = ROW_AXIS[layout]
     return *shape[:axis], rows, columns, *shape[axis + 2 :]
+
+
+def infer_copies(x: ArraySpec, result_shape: Callable[[ArraySpec], Shape]) -> ArraySpec:
+    """The result of a forward pass that only copies pixels, and so takes integers and booleans too."""
+    if x.dtype.kind not in "biu":
+        x.require_float()
+    return ArraySpec(result_shape(x), x.dtype)
+
+
+def infer_gradient(dy: ArraySpec, input_shape: Shape, result_shape: Callable[[ArraySpec], Shape]) -> ArraySpec:
+    """The result of a backward pass. `dy` must have the shape that the forward pass gives for `input_shape`."""
+    dy.require_float()
+    dx = ArraySpec(input_shape, dy.dtype, "input_shape")
+    dy.require_shape(result_shape(dx), origin=dx)
+    return dx
 
 
 class ImageLayer(Layer[OpType]):

@@ -20,7 +20,7 @@ from pycudaops.extend import (
     needs_wide_index,
     vector_width,
 )
-from pycudaops.layers.image import ROW_AXIS, ImageLayer, Images, sides_of, with_sides
+from pycudaops.layers.image import ROW_AXIS, ImageLayer, Images, infer_copies, infer_gradient, sides_of, with_sides
 
 _THREADS = 512
 _MAX_UNROLLED_SCALE = 16
@@ -72,10 +72,7 @@ class SumBlocks(_Upsampling):
     input_shape: Shape
 
     def infer(self, dy: ArraySpec) -> ArraySpec:
-        dy.require_float()
-        dx = ArraySpec(self.input_shape, dy.dtype, "input_shape")
-        dy.require_shape(self.big_shape(dx), origin=dx)
-        return dx
+        return infer_gradient(dy, self.input_shape, result_shape=self.big_shape)
 
     def reference(self, dy: Array) -> Array:
         outer, rows, columns, inner = Images.of(self.input_shape, self.layout)
@@ -103,9 +100,7 @@ class RepeatPixels(_Upsampling):
     linear = True
 
     def infer(self, x: ArraySpec) -> ArraySpec:
-        if x.dtype.kind not in "biu":
-            x.require_float()
-        return ArraySpec(self.big_shape(x), x.dtype)
+        return infer_copies(x, result_shape=self.big_shape)
 
     def reference(self, x: Array) -> Array:
         axis = ROW_AXIS[self.layout]

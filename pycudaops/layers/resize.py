@@ -19,7 +19,7 @@ from pycudaops.extend import (
     needs_wide_index,
     vector_width,
 )
-from pycudaops.layers.image import ROW_AXIS, Images, sides_of, with_sides
+from pycudaops.layers.image import ROW_AXIS, Images, infer_copies, infer_gradient, sides_of, with_sides
 from pycudaops.layers.nearest_upsample import RepeatPixels, SumBlocks
 
 MAX_SIDE = 2**20  # Up to here, float32 finds a pixel's first copy to within one.
@@ -99,10 +99,7 @@ class SumCopies(_Resizing):
     input_shape: Shape
 
     def infer(self, dy: ArraySpec) -> ArraySpec:
-        dy.require_float()
-        dx = ArraySpec(self.input_shape, dy.dtype, "input_shape")
-        dy.require_shape(self.big_shape(dx), origin=dx)
-        return dx
+        return infer_gradient(dy, self.input_shape, result_shape=self.big_shape)
 
     def reference(self, dy: Array) -> Array:
         total = dy.astype(accumulator_type(dy.dtype), copy=False)
@@ -159,9 +156,7 @@ class Enlarge(_Resizing):
     linear = True
 
     def infer(self, x: ArraySpec) -> ArraySpec:
-        if x.dtype.kind not in "biu":
-            x.require_float()
-        return ArraySpec(self.big_shape(x), x.dtype)
+        return infer_copies(x, result_shape=self.big_shape)
 
     def reference(self, x: Array) -> Array:
         axis = ROW_AXIS[self.layout]

@@ -24,9 +24,11 @@ imitated: Card | None = None
 
 
 def as_imitated(real: Card) -> Card:
-    if imitated and (imitated.architecture > real.architecture or imitated.limits[1] > real.limits.shared_bytes):
+    if not imitated:
+        return real
+    if imitated.architecture > real.architecture or imitated.limits.shared_bytes > real.limits.shared_bytes:
         raise UnavailableError(f"this card is sm_{real.architecture}, which cannot act as sm_{imitated.architecture}")
-    return imitated or real
+    return imitated
 
 
 def require_supported(architecture: int) -> None:

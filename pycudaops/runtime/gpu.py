@@ -62,10 +62,8 @@ class Gpu:
             module, _ = loaded[self, id(launch.source)]
             signature = find_signature(module.signatures, launch)
             handle, compiled = module.function(launch.kernel)
-            start, geometry = (
-                pack_launch(packer, launch, compiled, self.limits),
-                (*launch.grid, *launch.block, launch.shared_bytes),
-            )
+            start = pack_launch(packer, launch, compiled, self.limits)
+            geometry = (*launch.grid, *launch.block, launch.shared_bytes)
             steps.append(Step(launch.kernel, handle, geometry, start, signature.size))
         queue, size = launcher(self.context, steps, packer), plan.scratch_bytes
         if not size:

@@ -19,9 +19,8 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 _LEAST_UPSAMPLED = 2**24  # elements of the result
 _LEAST_BLURRED = 2**21  # elements of the input
-_LEAST_BLURRED_COMPILED = (
-    2**24
-)  # The compiler fuses the padding, and calls an operator of ours more slowly than its own.
+# The compiler fuses the padding, and calls an operator of ours more slowly than its own.
+_LEAST_BLURRED_COMPILED = 2**24
 
 _MODULE_STATE = vars(nn.Module()).keys()
 _PADDING_LAYERS = {nn.ReflectionPad2d: "reflect", nn.ReplicationPad2d: "replicate", nn.ZeroPad2d: "constant"}

@@ -7,7 +7,7 @@ from typing import Any
 from pycudaops.core.elements import Array, Shape
 from pycudaops.core.spec import surely
 from pycudaops.extend import ArraySpec, Buffer, Checker, Op, Planner, accumulator_type
-from pycudaops.layers.image import Images, sides_of, with_sides
+from pycudaops.layers.image import Images, infer_gradient, sides_of, with_sides
 from pycudaops.layers.pooling import fast, general, tiling, wide
 from pycudaops.layers.pooling.problem import Problem
 from pycudaops.layers.pooling.reference import AxisFilter
@@ -64,10 +64,7 @@ class Spread(_Pooling):
     input_shape: Shape
 
     def infer(self, dy: ArraySpec) -> ArraySpec:
-        dy.require_float()
-        dx = ArraySpec(self.input_shape, dy.dtype, "input_shape")
-        dy.require_shape(self.pooled_shape(dx), origin=dx)
-        return dx
+        return infer_gradient(dy, self.input_shape, result_shape=self.pooled_shape)
 
     def reference(self, dy: Array) -> Array:
         images = dy.reshape(Images.of(dy.shape, self.layout)).astype(accumulator_type(dy.dtype), copy=False)
