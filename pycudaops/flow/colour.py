@@ -52,10 +52,8 @@ class Colour(Op):
         is_known = total <= UNKNOWN_ABOVE
         across = np.where(is_known & (total > 0), u / total, 0)
         direction = grid.nearest(across * (_DIRECTIONS // 2)) + _DIRECTIONS // 2 + (v < 0) * (_DIRECTIONS + 1)
-        full, strength = (
-            wheel.take(direction, axis=0).astype(np.float32),
-            grid.length(u, v)[..., None] / np.float32(scale),
-        )
+        full = wheel.take(direction, axis=0).astype(np.float32)
+        strength = grid.length(u, v)[..., None] / np.float32(scale)
         return np.where(is_known[..., None], np.where(strength <= 1, 255 - strength * (255 - full), full * _DIMMED), 0)
 
     def plan(self, p: Planner, flow: Buffer, wheel: Buffer, picture: Buffer) -> None:

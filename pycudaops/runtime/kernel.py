@@ -108,13 +108,8 @@ class Kernel:
                 if str(types[i]) != "word64":
                     raise TypeError(f"argument {i + 1} is an array, but that parameter is no pointer")
             values = [views[i].address if i in views else given for i, given in enumerate(arguments)]
-            step = Step(
-                self._name,
-                function,
-                _geometry(grid, block, shared, gpu),
-                (packer := Packer()).add(signature, values),
-                signature.size,
-            )
+            geometry, packer = _geometry(grid, block, shared, gpu), Packer()
+            step = Step(self._name, function, geometry, packer.add(signature, values), signature.size)
         streams = distinct_streams(found.stream for found in views.values()) if stream is None else (stream.handle,)
         must_wait = any(found.traits.library.must_wait for found in views.values())
         if must_wait and stream is not None:

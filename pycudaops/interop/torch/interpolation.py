@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pycudaops.interop.torch.dispatch import FLOAT_TYPES, is_ours
-from pycudaops.interop.torch.image_operator import Sides, image_operator, is_channels_last
+from pycudaops.interop.torch.image_operator import NHWC, Sides, image_operator, is_channels_last
 from pycudaops.layers.resize import MAX_ROW, MAX_SIDE, Enlarge, Side
 
 NEAREST_MODES = "nearest", "nearest-exact"
@@ -40,7 +40,7 @@ _enlarge = image_operator("enlarge", "float factor_y, float factor_x, bool centr
 def _kernel_for(x: Tensor, sides: Sides) -> str:
     if x.is_cuda:
         return "cuda"
-    if sides[0] + sides[1] <= _SMALL_RESULT or (x.shape[1] > 3 and x.permute(0, 2, 3, 1).is_contiguous()):
+    if sides[0] + sides[1] <= _SMALL_RESULT or (x.shape[1] > 3 and x.permute(NHWC).is_contiguous()):
         return "vectors"
     return "float64" if x.dtype == torch.float64 else "float32"
 

@@ -11,6 +11,7 @@ from pycudaops.interop.torch.dispatch import FLOAT_TYPES, Operator, Rules, batch
 from pycudaops.interop.torch.portable import first_k
 from pycudaops.interop.torch.replay import queue_of
 from pycudaops.layers.argsort import WIDTH_LIMIT, Scatter, Sort
+from pycudaops.layers.argsort.axis import with_width
 
 _KEY_TYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, *FLOAT_TYPES}
 
@@ -27,12 +28,6 @@ def _scatterer(dim: int, shape: tuple[int, ...]) -> Caller:
     return Caller(Scatter(None, shape, dim), "sort", loaded=_loaded)
 
 
-def _with_size(x: Tensor, dim: int, size: int | None) -> tuple[int, ...]:
-    shape = list(x.shape)
-    shape[dim] = shape[dim] if size is None else size
-    return tuple(shape)
-
-
 # The operators' `dim` is negative, so a batch can lead the other axes.
 
 
@@ -41,7 +36,8 @@ def _run(x: Tensor, k: int | None, dim: int, descending: bool) -> Any:
 
 
 def _fake(x: Tensor, k: int | None, dim: int, descending: bool) -> tuple[Tensor, Tensor]:
-    return x.new_empty(shape := _with_size(x, dim, k)), x.new_empty(shape, dtype=torch.int64)
+    shape = x.shape if k is None else with_width(x.shape, dim, k)
+    return x.new_empty(shape), x.new_empty(shape, dtype=torch.int64)
 
 
 def _batch(info: Any, axes: tuple[Any, ...], x: Tensor, *rest: Any) -> tuple[Any, Any]:
@@ -78,7 +74,7 @@ _first_k = Operator(
 
 
 def _run_scatter(dy: Tensor, indices: Tensor, width: int, dim: int) -> Any:
-    return _scatterer(dim, _with_size(dy, dim, width)).call((dy.contiguous(), indices.contiguous()))[0]
+    return _scatterer(dim, with_width(dy.shape, dim, width)).call((dy.contiguous(), indices.contiguous()))[0]
 
 
 def _batch_scatter(info: Any, axes: tuple[Any, ...], dy: Tensor, indices: Tensor, *rest: int) -> tuple[Tensor, int]:
@@ -96,7 +92,7 @@ _scatter: Operator = Operator(
     "(Tensor dy, Tensor indices, SymInt width, int dim) -> Tensor",
     Rules(
         _run_scatter,
-        lambda dy, indices, width, dim: dy.new_empty(_with_size(dy, dim, width)),
+        lambda dy, indices, width, dim: dy.new_empty(with_width(dy.shape, dim, width)),
         _batch_scatter,
         _keep_scatter,
         backward=lambda ctx, ddx: (ddx.gather(ctx.dim, *ctx.saved_tensors), None, None, None),

@@ -8,7 +8,7 @@ import numpy as np
 from pycudaops.core.elements import Array, Shape, is_float
 from pycudaops.core.spec import surely
 from pycudaops.extend import ArraySpec, Buffer, Checker, Op, Planner
-from pycudaops.layers.argsort.axis import Axis
+from pycudaops.layers.argsort.axis import Axis, with_width
 from pycudaops.layers.argsort.job import Job, Rows
 from pycudaops.layers.argsort.plan_scatter import plan_scatter
 from pycudaops.layers.argsort.plan_sort import plan_sort, takes_one_launch
@@ -28,10 +28,6 @@ def _width(x: ArraySpec, k: int | None, axis: int) -> int:
     return width
 
 
-def _with_width(shape: Shape, axis: int, width: int) -> Shape:
-    return *shape[:axis], width, *shape[axis:][1:]
-
-
 @dataclass(frozen=True)
 class Scatter(Op):
     """It skips any index that is out of range."""
@@ -47,13 +43,13 @@ class Scatter(Op):
             entries = self.k
         elif len(dy.shape) == len(dx.shape) and not surely(dy.shape[self.axis] > entries):
             entries = dy.shape[self.axis]  # A full sort's gradient may be of its first few.
-        require_routable(dy, indices, _with_width(dx.shape, self.axis, entries), dx)
+        require_routable(dy, indices, with_width(dx.shape, self.axis, entries), dx)
         return dx
 
     def reference(self, dy: Array, indices: Array) -> Array:
         width = self.input_shape[self.axis]
         # One more place along the axis takes the entries that are skipped.
-        dx = np.zeros(_with_width(self.input_shape, self.axis, width + 1), dy.dtype)
+        dx = np.zeros(with_width(self.input_shape, self.axis, width + 1), dy.dtype)
         np.put_along_axis(dx, np.where((indices >= 0) & (indices < width), indices, width), dy, self.axis)
         return np.split(dx, [width], self.axis)[0]
 
@@ -78,7 +74,7 @@ class Sort(Op):
         if not is_float(x.dtype) and not (x.dtype.kind in "biu" and x.dtype.isnative):
             raise TypeError(f"{x.name} has type {x.dtype}, but must be a float, an integer or bool")
         width = _width(x, self.k, self.axis)
-        shape = _with_width(x.shape, self.axis, width if self.k is None else self.k)
+        shape = with_width(x.shape, self.axis, width if self.k is None else self.k)
         return ArraySpec(shape, x.dtype), ArraySpec(shape, self.index_type)
 
     def reference(self, x: Array) -> tuple[Array, Array]:

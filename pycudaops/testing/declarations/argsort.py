@@ -10,6 +10,7 @@ import numpy as np
 from pycudaops.core.elements import Array, Shape
 from pycudaops.extend import BadCall, Benchmark, Case, Declaration, random_array
 from pycudaops.layers.argsort import Argsort
+from pycudaops.layers.argsort.axis import with_width
 from pycudaops.testing.dice import Dice
 
 _SPECIALS = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0]
@@ -62,7 +63,7 @@ def scatter_case(
     others, width = list(shape), shape[axis]
     del others[axis]
     kept = width if k is None else k
-    entries = (*shape[:axis], kept, *shape[axis:][1:])
+    entries = with_width(shape, axis, kept)
 
     def inputs(rng: np.random.Generator) -> list[Array]:
         indices = np.array([rng.choice(width, kept, replace=False) for _ in range(prod(others))], index_type)

@@ -161,13 +161,8 @@ def _matches_case(level_0: Shape, found: float) -> Case:
 def _colour_case(shape: Shape, scale: float) -> Case:
     def inputs(rng: np.random.Generator) -> list[Array]:
         flow = rng.normal(0, 5, (*shape, 2)).astype(np.float32)
-        flow.flat[::7], flow.flat[::8], flow.flat[::29], flow.flat[::31], flow.flat[::37] = (
-            0,
-            -0.0,
-            np.nan,
-            np.inf,
-            1e10,
-        )
+        for step, special in ((7, 0.0), (8, -0.0), (29, np.nan), (31, np.inf), (37, 1e10)):
+            flow.flat[::step] = special
         return [flow, colour.wheel()]
 
     return Case(colour.COLOUR, "__call__", str(list(shape)), inputs, {"scale": scale}, offsets=(1, 1), exact=True)
