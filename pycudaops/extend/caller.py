@@ -2,6 +2,7 @@
 
 import operator
 import struct
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from numbers import Real
@@ -48,9 +49,17 @@ class Caller:
     """
 
     def __init__(
-        self, op: "Op", owner: str, result_shape: Shape | None = None, loaded: dict[Any, Any] | None = None
+        self,
+        op: "Op",
+        owner: str,
+        result_shape: Shape | None = None,
+        loaded: dict[Any, Any] | None = None,
+        *,
+        is_kept_by_op: bool = False,
     ) -> None:
-        self.op, self.interface, self._owner, self._result_shape = op, interface_of(type(op)), owner, result_shape
+        # If each held the other, a dropped op's plans would stay until the cycle collector runs.
+        self._get_op: Callable[[], Any] = weakref.ref(op) if is_kept_by_op else lambda: op
+        self.interface, self._owner, self._result_shape = interface_of(type(op)), owner, result_shape
         self.loaded = {} if loaded is None else loaded
         inputs, outs, results = self.interface.inputs, self.interface.outs, self.interface.results
         self._names = (*inputs, *(["out"] if len(outs) == 1 else (f"out[{i}]" for i in range(len(outs)))))
@@ -62,6 +71,11 @@ class Caller:
         self._checked: dict[tuple[bool, tuple[Traits, ...]], Checked] = {}
         self._halves: dict[tuple[Any, ...], Halves] = {}
         self._lengths: dict[tuple[Any, ...], int] = {}  # how many have been planned for each kind of batch
+
+    @property
+    def op(self) -> "Op":
+        op: Op = self._get_op()
+        return op
 
     def bind(self, inputs: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Return the inputs and the scalars of a call in their order, given Python's positional and named arguments."""

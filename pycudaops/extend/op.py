@@ -48,7 +48,7 @@ class Op:
 
     @cached_property
     def _caller(self) -> Caller:
-        return Caller(self, type(self).__name__)
+        return Caller(self, type(self).__name__, is_kept_by_op=True)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_caller"}

@@ -2,6 +2,7 @@
 
 import struct
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from ctypes import addressof, byref, c_char, c_uint64, c_void_p
 from typing import Any, NamedTuple
@@ -47,7 +48,7 @@ def launcher(context: Context, steps: Sequence[Step], packer: Packer) -> Callabl
     def queue(values: tuple[Any, ...], streams: Streams, geometry: Geometry | None = None) -> None:
         with lock:
             if driver.forked or get_context_id(None, into_current) or current.value != wanted:
-                context.call(queue, values, streams, geometry)
+                context.call(itself, values, streams, geometry)
                 return
             packer.fill(values)
             stream.value = streams[0]
@@ -62,4 +63,5 @@ def launcher(context: Context, steps: Sequence[Step], packer: Packer) -> Callabl
             if 0 not in streams:
                 context.side_uses += 1
 
+    itself = weakref.proxy(queue)  # A strong reference would keep a dropped plan until the cycle collector runs.
     return queue

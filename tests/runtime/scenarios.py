@@ -32,6 +32,7 @@ from pycudaops.matching import Matcher
 from pycudaops.runtime import libcuda
 from pycudaops.runtime.context import primary_wrapper
 from pycudaops.runtime.gpu import Gpu
+from pycudaops.runtime.packing import Packer
 
 DRIVER = ctypes.CDLL("libcuda.so.1")
 STUB = hasattr(DRIVER, "stub_depth")
@@ -354,6 +355,23 @@ def scratch_is_reused_and_released():
         verify(layer.fprop(x, out=y), layer.fprop(X))
         assert not STUB or allocated() == held > 2 * X.nbytes
     assert not STUB or allocated() == 2 * X.nbytes
+
+
+def dropped_plans_need_no_collector():
+    """Training loops often turn the cycle collector off."""
+
+    def plans_alive():
+        return sum(type(each) is Packer for each in gc.get_objects())
+
+    gc.disable()
+    with KernelRegistry():
+        x, layer, op = gpuarray.to_gpu(X), GaussianPool(3, 2, 1), NearestUpsample().op
+        layer.fprop(x), op(x)
+        assert plans_alive() == 2
+        del layer
+        assert plans_alive() == 1
+        del op
+        assert plans_alive() == 0
 
 
 def neon_tensors():

@@ -60,6 +60,7 @@ def assert_clean(process):
         "out_of_memory",
         "views",
         "scratch_is_reused_and_released",
+        "dropped_plans_need_no_collector",
         "results_come_from_a_pool",
         "the_pool_gives_way",
         "an_input_lends_its_allocator",
