@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import chdir
 from fractions import Fraction
 from pathlib import Path
@@ -82,7 +83,9 @@ def outputs() -> dict[Path, bytes]:
 
 def main(scheduler: str | None = None) -> None:
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        make_clips()
+        # Linux counts a parent's peak memory as its child's too, so the encoder must not run in this process.
+        with ProcessPoolExecutor(1) as other_process:
+            other_process.submit(make_clips).result()
         time_pair("flow frames/1.ppm frames/2.ppm -o out/1.flo --picture out/1.png")
         time_pair("deepmatching frames/1.ppm frames/2.ppm")
         time_clip("match --pairs pairs.tsv", 200)
