@@ -25,7 +25,7 @@ from pycudaops.testing.emulator import Emulator
 
 THREADS, ROUNDS = 8, 5
 MOST_GROWTH_MB = 8  # from the second round to the last
-M_MMAP_THRESHOLD = -3  # from malloc.h
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 # There are far more shapes than a layer keeps plans for. The second layer needs scratch space.
 LAYERS: list[Any] = [
@@ -68,7 +68,10 @@ def work(seed: int, array_of: Callable[[Shape], Any], calls: int, largest: int, 
 
 def soak(sources: Sequence[Callable[[Shape], Any]], free_bytes: Callable[[], int], calls: int, **options: int) -> None:
     # What malloc keeps for reuse comes and goes by tens of megabytes, unless large blocks go straight back.
-    (libc := ctypes.CDLL(None)).mallopt(M_MMAP_THRESHOLD, 65536)
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_THRESHOLD, 65536)
+    # `malloc_trim` leaves the free end of each thread's arena, and glibc has by now raised the limit on that.
+    libc.mallopt(M_TRIM_THRESHOLD, 65536)
     used, checked, each = [], 0, calls // (ROUNDS * THREADS)
     with ThreadPoolExecutor(THREADS) as pool:
         for done in range(1, ROUNDS + 1):
