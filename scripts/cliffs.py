@@ -19,10 +19,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pycudaops.core.cores import core_count
 from pycudaops.interop import torch as ours
-from pycudaops.runtime.parallel import core_count
-from pycudaops.testing.everyday import microseconds
-from pycudaops.testing.peers import graph_of, separable_blur
+from pycudaops.testing.timing.everyday import microseconds
+from pycudaops.testing.timing.peers import graph_of, separable_blur
 
 FLOATS = torch.float32, torch.float32, torch.float16, torch.bfloat16
 Function = Callable[[Tensor], Tensor]

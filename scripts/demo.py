@@ -19,13 +19,15 @@ from matplotlib.figure import Figure
 from pycudaops import Error, GaussianPool, KernelRegistry, NearestUpsample
 from pycudaops.core.elements import Array
 from pycudaops.extend import Stopwatch
-from pycudaops.files.matches import Matched, Output, save
-from pycudaops.files.picture import shade
 from pycudaops.flow import Flow
+from pycudaops.images import accuracy
+from pycudaops.jobs.match_picture import shade
+from pycudaops.jobs.matches import Matched, Output, save
 from pycudaops.matching import Matcher, densify
-from pycudaops.testing import accuracy, chart
-from pycudaops.testing.compare import compare
-from pycudaops.testing.selftest import locate
+from pycudaops.testing.cases import scenes
+from pycudaops.testing.checks.compare import compare
+from pycudaops.testing.checks.selftest import locate
+from pycudaops.testing.timing import chart
 
 PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket")
 SIDE = 288
@@ -90,7 +92,7 @@ def draw(stages: list[Array]) -> Figure:
 
 
 def match_motorcycle(device: str, downscale: int, path: Path) -> None:
-    a, b, truth = accuracy.motorcycle()
+    a, b, truth = scenes.motorcycle()
     matcher = Matcher(downscale=downscale, device=device)
     if device == "gpu":
         matcher.match(a, b)  # The first call compiles.
@@ -105,7 +107,7 @@ def match_motorcycle(device: str, downscale: int, path: Path) -> None:
 
 
 def flow_of_motorcycle(device: str, path: Path) -> None:
-    (a, b, truth), flow = accuracy.motorcycle(), Flow(device=device)
+    (a, b, truth), flow = scenes.motorcycle(), Flow(device=device)
     if device == "gpu":
         flow.estimate(a, b)  # The first call compiles.
     start = time.perf_counter()

@@ -11,7 +11,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from pycudaops.testing import chart
+from pycudaops.testing.timing import chart
 
 DOCS = Path(__file__).parents[1] / "docs"
 OURS, EAGER, COMPILED = "pycudaops", "PyTorch, in its faster layout", "torch.compile"

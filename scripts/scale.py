@@ -11,9 +11,9 @@ from dataclasses import replace
 from pycudaops import Aggregate, ChannelMaxPool, KernelRegistry
 from pycudaops.extend import Benchmark, Stopwatch
 from pycudaops.runtime.gpu import Gpu
-from pycudaops.testing.compare import generator_for
+from pycudaops.testing.cases.volumes import ODD_LEVEL_0
+from pycudaops.testing.checks.compare import generator_for
 from pycudaops.testing.declarations import aggregate, all_declarations, backtrack, channel_max_pool, radial_mask
-from pycudaops.testing.volumes import ODD_LEVEL_0
 
 
 def volume_rows(factor: int) -> Iterator[Benchmark]:

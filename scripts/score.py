@@ -9,8 +9,8 @@ import numpy as np
 
 from pycudaops import Error
 from pycudaops.files.images import read_image
+from pycudaops.images.accuracy import flow_accuracy, precision
 from pycudaops.matching import Matcher, densify
-from pycudaops.testing.accuracy import flow_accuracy, precision
 
 
 def score(matcher: Matcher, folder: Path) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from pycudaops.cli.common import matching_files
 from pycudaops.files.images import read_image
 from pycudaops.flow import Flow, read_flow
-from pycudaops.testing.accuracy import flow_scores
+from pycudaops.images.accuracy import flow_scores
 
 
 def score(flow: Flow, folder: Path) -> tuple[float, float, float]:

@@ -20,7 +20,7 @@ from pycudaops.core.elements import Shape
 from pycudaops.flow import Flow
 from pycudaops.runtime.arrays import to_host
 from pycudaops.runtime.gpu import Gpu
-from pycudaops.testing.compare import compare
+from pycudaops.testing.checks.compare import compare
 from pycudaops.testing.emulator import Emulator
 
 THREADS, ROUNDS = 8, 5

@@ -15,11 +15,11 @@ from typing import Any
 from pycudaops import Argsort, GaussianPool, KernelRegistry, NearestUpsample
 from pycudaops.extend import Benchmark, Stopwatch
 from pycudaops.layers.image import ImageLayer
-from pycudaops.testing.benchmark import time_row
-from pycudaops.testing.compare import generator_for
+from pycudaops.testing.cases.images import image_benchmarks
+from pycudaops.testing.checks.compare import generator_for
+from pycudaops.testing.checks.selftest import run_case
 from pycudaops.testing.declarations import argsort, gaussian_pool
-from pycudaops.testing.images import image_benchmarks
-from pycudaops.testing.selftest import run_case
+from pycudaops.testing.timing.benchmark import time_row
 
 DTYPES = ("float32", "float16")
 ELEMENTS = 80_000_000  # on the big side

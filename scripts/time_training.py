@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from pycudaops.interop.torch import convert
-from pycudaops.testing.everyday import microseconds
+from pycudaops.testing.timing.everyday import microseconds
 
 CLASSES = 10
 TOLERANCE = 0.02  # of the first loss. The two round to bfloat16 after sums in different orders.

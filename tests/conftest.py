@@ -11,8 +11,8 @@ import pytest
 
 from pycudaops import Error, KernelRegistry
 from pycudaops.runtime.gpu import Gpu
+from pycudaops.testing.checks.selftest import locate
 from pycudaops.testing.emulator import Emulator
-from pycudaops.testing.selftest import locate
 from tests.processes import ROOT, environment, started, wait_for
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -7,7 +7,7 @@ import numpy as np
 from pycudaops.extend import ArraySpec, Buffer
 from pycudaops.extend.interface import gradient_of, infer_results, interface_of
 from pycudaops.extend.planner import build_plan
-from pycudaops.testing.compare import generator_for
+from pycudaops.testing.checks.compare import generator_for
 from pycudaops.testing.emulator import LIMITS, Emulator
 
 

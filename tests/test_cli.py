@@ -8,9 +8,9 @@ from click.testing import CliRunner
 from pycudaops import NearestUpsample
 from pycudaops.cli import main
 from pycudaops.layers.nearest_upsample import RepeatPixels
-from pycudaops.testing import benchmark
+from pycudaops.testing.cases.images import image_benchmarks
 from pycudaops.testing.declarations import nearest_upsample
-from pycudaops.testing.images import image_benchmarks
+from pycudaops.testing.timing import benchmark
 
 
 @pytest.fixture

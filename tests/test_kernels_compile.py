@@ -16,7 +16,7 @@ from pycudaops import Aggregate, GaussianPool, NearestUpsample, RadialMask
 from pycudaops.core.source import KERNEL_FOLDER, header_folders
 from pycudaops.extend import stopwatch
 from pycudaops.layers.resize import Enlarge, Side
-from pycudaops.runtime import cache, compiler, toolkit
+from pycudaops.runtime.compile import cache, compiler, toolkit
 from pycudaops.testing.declarations import all_declarations
 from pycudaops.testing.emulator import LIMITS
 from tests.planning import both_plans, plan_of, plans_for

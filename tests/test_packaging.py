@@ -28,13 +28,13 @@ def test_wheel_holds_the_tree_and_runs_without_a_checkout(python, gpu_name, tmp_
     program = """
 from pycudaops.core.source import KERNEL_FOLDER
 from pycudaops.testing.declarations import all_declarations
-from pycudaops.testing.selftest import run_case
+from pycudaops.testing.checks.selftest import run_case
 assert KERNEL_FOLDER.match("site/pycudaops/_cuda")
 assert all(run_case(next(found.cases()), emulate=True) <= 1 for found in all_declarations().values())
 
 from importlib.metadata import distribution
 from PIL import Image
-from pycudaops.testing.matcher_timings import moved_pair
+from pycudaops.testing.cases.scenes import moved_pair
 Image.fromarray(moved_pair(64, 48, (0, 0))[0]).save("a.png")
 distribution("pycudaops").entry_points["pycudaops"].load()(["match", "a.png", "a.png", "-o", "m.flo"])
 """

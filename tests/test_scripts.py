@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pycudaops.testing.matcher_timings import moved_pair
+from pycudaops.testing.cases.scenes import moved_pair
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 

@@ -1,4 +1,4 @@
-// Takes a caller's images to `Pixel`s. `measure_brightness` is the twin of pycudaops/matching/brightness.py.
+// Takes a caller's images to `Pixel`s. `measure_brightness` is the twin of pycudaops/images/brightness.py.
 #include "grid.cuh"
 
 using T = ELEMENT;

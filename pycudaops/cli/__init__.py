@@ -40,7 +40,7 @@ def main() -> None:
 @main.command()
 def info() -> None:
     """Show the card, driver, nvcc, PyCUDA and cache, whether they work together, and if not, what to get."""
-    from pycudaops.runtime.survey import survey
+    from pycudaops.runtime.setup.survey import survey
 
     for part, finding in survey().items():
         say(f"{part:<15}" + finding.replace("\n", "\n" + " " * 15))
@@ -52,7 +52,7 @@ def setup_gpu() -> None:
 
     It needs g++, Python's headers and NVIDIA's driver. A driver before 580, or a V100, also needs a CUDA 12 toolkit.
     """
-    from pycudaops.runtime.install import install_pycuda
+    from pycudaops.runtime.setup.install import install_pycuda
 
     with runnable():
         install_pycuda(click.echo)

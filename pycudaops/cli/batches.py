@@ -10,7 +10,7 @@ import click
 from pycudaops.cli.common import printable, progress_bar, warn
 
 if TYPE_CHECKING:
-    from pycudaops.files.batch import Job, Outcome
+    from pycudaops.jobs.batch import Job, Outcome
 
 _INTERRUPTED = 130
 
@@ -33,11 +33,11 @@ class Tally:
     ) -> None:
         """Run `job` on each pair. A worker of `scheduler` takes `run_length` of them at a time."""
         if scheduler is None:
-            from pycudaops.files import batch
+            from pycudaops.jobs import batch
 
             outcomes = batch.run(job, pairs)
         else:
-            from pycudaops.files import cluster
+            from pycudaops.jobs import cluster
 
             outcomes = cluster.run(job, pairs, run_length, scheduler, warn)
         with closing(outcomes), progress_bar() as progress:

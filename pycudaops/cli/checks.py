@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 import click
 
 from pycudaops.cli.common import CannotRun, progress_bar, runnable, say
-from pycudaops.runtime import cards
+from pycudaops.runtime.cuda import cards
 
 if TYPE_CHECKING:
     from pycudaops.extend import Declaration
-    from pycudaops.testing.benchmark import Report
+    from pycudaops.testing.timing.benchmark import Report
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -40,8 +40,8 @@ def _print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers
 
 
 def _declarations(names: tuple[str, ...]) -> list["Declaration"]:
+    from pycudaops.testing.checks.user_files import declarations_in
     from pycudaops.testing.declarations import all_declarations
-    from pycudaops.testing.user_files import declarations_in
 
     known = all_declarations()
     for name in names:
@@ -70,7 +70,7 @@ def selftest(layers: tuple[str, ...], emulate: bool, count: int, seed: int, as_c
 
     Exits 0 on a pass, 1 on a mismatch, and 3 if it cannot run.
     """
-    from pycudaops.testing.selftest import check_layer
+    from pycudaops.testing.checks.selftest import check_layer
 
     if as_card and emulate:
         raise click.UsageError("--as-card needs a GPU, so it cannot go with --emulate")
@@ -141,8 +141,8 @@ def bench(layers: tuple[str, ...], as_json: bool, plot: Path | None, no_peers: b
 
     Exits 1 if a result is wrong, and 3 if it cannot run.
     """
-    from pycudaops.testing import benchmark
-    from pycudaops.testing.compare import Mismatch
+    from pycudaops.testing.checks.compare import Mismatch
+    from pycudaops.testing.timing import benchmark
 
     try:
         with runnable(), progress_bar() as progress:
@@ -162,6 +162,6 @@ def bench(layers: tuple[str, ...], as_json: bool, plot: Path | None, no_peers: b
     else:
         _print_report(report)
     if plot:
-        from pycudaops.testing import chart
+        from pycudaops.testing.timing import chart
 
         chart.save(chart.draw(report), plot)

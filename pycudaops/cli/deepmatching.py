@@ -117,8 +117,8 @@ def deepmatching(a: Path, b: Path, out: Path, size: tuple[int, int] | None, **op
 
     Standard output holds only matches, and is empty on a failure.
     """
-    from pycudaops.files import matches
-    from pycudaops.matching.images import MAX_PIXELS
+    from pycudaops.images.pictures import MAX_PIXELS
+    from pycudaops.jobs import matches
 
     if size and prod(size) > MAX_PIXELS:
         raise click.BadParameter("it must be at most 100 megapixels", param_hint="-resize")

@@ -11,9 +11,9 @@ from pycudaops.cli.batches import Tally
 from pycudaops.cli.common import PATH, matching_files, say, warn
 
 if TYPE_CHECKING:
-    from pycudaops.files.flow_job import FlowJob
-    from pycudaops.files.flow_outputs import Wanted
     from pycudaops.files.frames import Clip, Frame
+    from pycudaops.jobs.flow_job import FlowJob
+    from pycudaops.jobs.flow_outputs import Wanted
 
 _RUNS, _SHORTEST_RUN, _LONGEST_RUN = 32, 4, 256  # Short runs share out evenly, but each decodes from a keyframe.
 
@@ -40,10 +40,10 @@ def _flow_of_pair(job: "FlowJob", a: Path, b: Path, wanted: "Wanted", truth_path
 
     import numpy as np
 
-    from pycudaops.files import flow_outputs
     from pycudaops.files.flow_formats import read_flow
     from pycudaops.files.frames import Frame
-    from pycudaops.testing.accuracy import flow_scores
+    from pycudaops.images.accuracy import flow_scores
+    from pycudaops.jobs import flow_outputs
 
     (pair,) = flow_outputs.name_outputs([(Frame(1, a), Frame(2, b))], wanted, is_clip=False)
     paths = [path for _, path in pair.outputs]
@@ -87,8 +87,9 @@ def _flow_of_clip(
 ) -> None:
     from dataclasses import replace
 
-    from pycudaops.files import flow_outputs, outputs
-    from pycudaops.files.frames import open_clip
+    from pycudaops.files import outputs
+    from pycudaops.files.clips import open_clip
+    from pycudaops.jobs import flow_outputs
 
     films = [
         flow_outputs.name_film(pattern, source) for product, pattern in wanted if flow_outputs.is_film(product, pattern)
@@ -181,9 +182,9 @@ def flow(
     if b is not None and (step or frames or scheduler is not None):
         raise click.UsageError("--step, --frames and --scheduler need a video or a folder, in place of A and B.")
     with matching_files():
-        from pycudaops.files.flow_job import FlowJob
         from pycudaops.files.patterns import Pattern
         from pycudaops.flow import Flow
+        from pycudaops.jobs.flow_job import FlowJob
 
         products["picture"] = [] if picture is None else [picture]
         wanted = [(product, Pattern(text)) for product, texts in products.items() for text in texts]

@@ -34,7 +34,7 @@ def _matcher(**settings: Any) -> "Matcher":
 
 
 def _match_pair(matcher: "Matcher", a: Path, b: Path, paths: tuple[Path, ...]) -> None:
-    from pycudaops.files import matches
+    from pycudaops.jobs import matches
 
     outputs = list(map(matches.Output.by_suffix, paths)) or [matches.STANDARD_OUTPUT]
     for warning in matches.save(outputs, matches.read_pair(a, b, outputs).match(matcher)).warnings:
@@ -42,8 +42,9 @@ def _match_pair(matcher: "Matcher", a: Path, b: Path, paths: tuple[Path, ...]) -
 
 
 def _match_list(matcher: "Matcher", path: Path, overwrite: bool, scheduler: str | None) -> None:
-    from pycudaops.files import outputs, pair_list
-    from pycudaops.files.match_job import MatchJob
+    from pycudaops.files import outputs
+    from pycudaops.jobs import pair_list
+    from pycudaops.jobs.match_job import MatchJob
 
     listed = pair_list.read(path, warn)
     pairs = [pair for pair in listed if overwrite or not pair.is_done]

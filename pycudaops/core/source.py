@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pycudaops.core.bounded import BoundedCache
 from pycudaops.core.elements import CUDA_TYPES
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -20,7 +21,6 @@ KERNEL_FOLDER = _PACKAGE / "_cuda" if (_PACKAGE / "_cuda").is_dir() else _PACKAG
 _SAFE_OPTION = re.compile(r"[\w=.,:+/-]+", re.ASCII)
 _SAFE_FOLDER = re.compile(r"[\w=.:+/@ -]+")
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*(["<])([^">\n]+)', re.MULTILINE)
-_KEPT_SCANS = 1024
 
 
 def header_folders(root: Path) -> tuple[Path, Path]:
@@ -87,7 +87,7 @@ class Files(NamedTuple):
     stamps: dict[Path, tuple[int, ...]]  # also of each place where a header was looked for in vain
 
 
-_scans: dict[tuple[object, ...], Files] = {}
+_scans = BoundedCache[tuple[object, ...], Files](limit=1024)
 
 
 class Source(NamedTuple):
@@ -135,9 +135,7 @@ class Source(NamedTuple):
         key = self.path, self.include_dirs, self.code
         known = _scans.get(key)
         if known is None or any(stamp(path) != then for path, then in known.stamps.items()):
-            if len(_scans) >= _KEPT_SCANS:
-                _scans.clear()
-            known = _scans[key] = self._scan()
+            known = _scans.keep(key, self._scan())
         return known
 
     def _scan(self) -> Files:

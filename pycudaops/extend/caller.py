@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from numbers import Real
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,15 +15,13 @@ from pycudaops.core.elements import Array, Shape, accumulator_type, is_float
 from pycudaops.core.errors import name_owner
 from pycudaops.core.plan import Buffer
 from pycudaops.core.spec import ArraySpec
+from pycudaops.extend.definition import Definition
 from pycudaops.extend.halves import Halves
 from pycudaops.extend.interface import infer_results, interface_of
 from pycudaops.extend.planner import build_plan
 from pycudaops.runtime.arrays import library_of, view
 from pycudaops.runtime.arrays.base import ArrayLibrary, Traits, common_device, distinct_streams
 from pycudaops.runtime.device import Allocator, BoundPlan, Device
-
-if TYPE_CHECKING:
-    from pycudaops.extend.op import Op
 
 _CHECKED_CALLS = 256  # kept by each caller
 _PLANNED_LENGTHS = 4  # After this many, the length of a batch is taken to change from call to call.
@@ -50,7 +48,7 @@ class Caller:
 
     def __init__(
         self,
-        op: "Op",
+        op: Definition,
         owner: str,
         result_shape: Shape | None = None,
         loaded: dict[Any, Any] | None = None,
@@ -73,8 +71,8 @@ class Caller:
         self._lengths: dict[tuple[Any, ...], int] = {}  # how many have been planned for each kind of batch
 
     @property
-    def op(self) -> "Op":
-        op: Op = self._get_op()
+    def op(self) -> Definition:
+        op: Definition = self._get_op()
         return op
 
     def bind(self, inputs: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:

@@ -67,7 +67,7 @@ class BadCall:
 class Benchmark:
     """A row that is timed beside the floor: `case` with its arrays repeated along their first axis.
 
-    A layer whose result would not repeat has a `sampler` (testing/samples.py), and `case` is then at its full size.
+    A layer whose result would not repeat has a `sampler`, and `case` is then at its full size.
     """
 
     label: str

@@ -5,13 +5,11 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from itertools import repeat
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from pycudaops.core.elements import Shape
 from pycudaops.core.spec import ArraySpec
-
-if TYPE_CHECKING:
-    from pycudaops.extend.op import Op
+from pycudaops.extend.definition import Definition
 
 REQUIRED = inspect.Parameter.empty
 
@@ -38,7 +36,7 @@ class Interface(NamedTuple):
         return scalars
 
 
-def _read_interface(kind: "type[Op]") -> Interface:
+def _read_interface(kind: type[Definition]) -> Interface:
     where = f"{kind.__module__}.{kind.__qualname__}"
     if not getattr(getattr(kind, "__dataclass_params__", None), "frozen", False):
         raise TypeError(f"{where} must be an Op under @dataclass(frozen=True), since its plans are kept")
@@ -62,7 +60,7 @@ def _read_interface(kind: "type[Op]") -> Interface:
 interface_of: Callable[..., Interface] = cache(_read_interface)
 
 
-def _read_gradient_interface(kind: "type[Op]") -> Interface | None:
+def _read_gradient_interface(kind: type[Definition]) -> Interface | None:
     """Return the interface of the gradient of `kind`, once it is known that `kind` has all that it asks for."""
     if kind.gradient is None:
         return None
@@ -83,14 +81,14 @@ def _read_gradient_interface(kind: "type[Op]") -> Interface | None:
 gradient_interface: Callable[..., Interface | None] = cache(_read_gradient_interface)
 
 
-def gradient_of(op: "Op", input_shape: Sequence[int] | None) -> "Op":
+def gradient_of(op: Definition, input_shape: Sequence[int] | None) -> Definition:
     assert op.gradient
     shape: Shape | None = None if input_shape is None else tuple(input_shape)
     fields = interface_of(op.gradient).fields
     return op.gradient(**{name: shape if name == "input_shape" else getattr(op, name) for name in fields})
 
 
-def infer_results(op: "Op", inputs: Sequence[ArraySpec | None]) -> tuple[ArraySpec, ...]:
+def infer_results(op: Definition, inputs: Sequence[ArraySpec | None]) -> tuple[ArraySpec, ...]:
     """Return what `op.infer` does, always as a tuple."""
     inferred = op.infer(*inputs)
     results = tuple(inferred) if isinstance(inferred, (tuple, list)) else (inferred,)

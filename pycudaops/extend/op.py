@@ -1,50 +1,19 @@
 """`Op`: all there is to say about one pass of one operator."""
 
-from collections.abc import Callable
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 from pycudaops.extend.caller import Caller
+from pycudaops.extend.definition import Definition
 
 
-class Op:
-    """A subclass is a frozen dataclass with three methods, each of which takes the inputs in the same order.
-
-    - `infer(*inputs)` checks their `ArraySpec`s and returns the result's, or a tuple of those. Its parameters name the
-      inputs, and one whose default is None is optional. Under PyTorch's compiler, sizes may be symbolic.
-    - `reference(*inputs)` computes the results in NumPy. They are rounded to their types afterwards. Its keyword-only
-      parameters are the scalars that each call gives.
-    - `plan(p, *inputs, *results)` tells a `Planner` what to launch. It runs once for each new set of shapes and types.
-    """
-
-    infer: Callable[..., Any]
-    reference: Callable[..., Any]
-    plan: Callable[..., None]
-
-    results: ClassVar[tuple[str, ...]] = ("out",)
-    """Their names. One that has an input's name is that input, updated in place, and `plan` gets it only once."""
-
-    in_place: ClassVar[str | None] = None
-    """The input that a caller may also give as `out`, since each element is read before it is written."""
-
-    gradient: ClassVar["type[Op] | None"] = None
-    """The operator that takes the first result's gradient to those of the leading inputs.
-
-    Its other inputs and its scalars are this operator's inputs, results and scalars, by name. Its fields are filled
-    from this operator's, and one called `input_shape` with the shape of the first input.
-    """
-
-    linear: ClassVar[bool] = False
-    """Whether the first result is linear in the first input. PyTorch then has derivatives of every order."""
+class Op(Definition):
+    """A `Definition` that can be called."""
 
     def __call__(self, *inputs: Any, out: Any = None, alpha: float = 1.0, beta: float = 0.0, **named: Any) -> Any:
         """Return `out = alpha * result + beta * out`, by the plan on device arrays and by the reference on the host."""
         arrays, scalars = self._caller.bind(inputs, named)
         return self._caller.call(arrays, out, alpha, beta, scalars)[0]
-
-    def _is_batch(self, shape: tuple[int, ...]) -> bool:
-        """Whether each index of the first axis, in the only input and in every result, is a problem of its own."""
-        return False
 
     @cached_property
     def _caller(self) -> Caller:

@@ -5,28 +5,26 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from numpy.typing import DTypeLike
 
 from pycudaops.core import source as sources
 from pycudaops.core.arguments import Checker
+from pycudaops.core.bounded import BoundedCache
 from pycudaops.core.errors import PlanError
 from pycudaops.core.geometry import round_up
 from pycudaops.core.plan import MAX_BLOCK, MAX_THREADS, SCRATCH, Buffer, Launch, Limits, Plan, Scalar, as_dim3
 from pycudaops.core.source import Source
 from pycudaops.core.spec import ArraySpec
+from pycudaops.extend.definition import Definition
 from pycudaops.extend.interface import infer_results, interface_of
-
-if TYPE_CHECKING:
-    from pycudaops.extend.op import Op
 
 _SCRATCH_ALIGNMENT = 256  # as the driver's allocations have
 _NO_BLEND = {"alpha": 1.0, "beta": 0.0}
-_KEPT_SOURCES = 4096
 _CHECK_LAUNCH = Checker("launch")
 
-_sources: dict[tuple[Any, ...], Source] = {}
+_sources = BoundedCache[tuple[Any, ...], Source](limit=4096)
 
 
 def _blame_the_plan(action: str, error: object) -> PlanError:
@@ -43,7 +41,7 @@ class _Draft:
         self.launches: list[Launch] = []
         self.in_use = self.peak = 0  # bytes of scratch
 
-    def add(self, op: "Op", buffers: Sequence[Buffer | None], scalars: Mapping[str, Any], blend: Any) -> None:
+    def add(self, op: Definition, buffers: Sequence[Buffer | None], scalars: Mapping[str, Any], blend: Any) -> None:
         """Scratch is a stack: what `op` takes is free again for the operators after it."""
         planner, before = Planner(self, scalars, blend), self.in_use
         op.plan(planner, *buffers)
@@ -119,11 +117,7 @@ class Planner:
             code = Source.of(ours if ours.is_file() and not theirs.is_file() else theirs, macros, include_dirs, options)
         except (TypeError, ValueError) as error:
             raise _blame_the_plan(f"compiles {path}", error) from None
-        if is_plain:
-            if len(_sources) >= _KEPT_SOURCES:
-                _sources.clear()
-            _sources[key] = code
-        return code
+        return _sources.keep(key, code) if is_plain else code
 
     def launch(
         self,
@@ -156,7 +150,7 @@ class Planner:
         origin = frame.f_code.co_filename, frame.f_lineno
         self._draft.launches.append(Launch(code, kernel, blocks, threads, shared, arguments, origin))
 
-    def call(self, op: "Op", /, *buffers: Buffer | None, blend: bool = False, **scalars: Any) -> None:
+    def call(self, op: Definition, /, *buffers: Buffer | None, blend: bool = False, **scalars: Any) -> None:
         """Add the plan of `op`, given its inputs and then its results. With `blend`, it applies our alpha and beta."""
         try:
             interface = interface_of(type(op))
@@ -180,7 +174,7 @@ class Planner:
             self._draft.add(op, list(named.values()), scalars, self._blend if blend else None)
 
 
-def build_plan(op: "Op", buffers: Sequence[Buffer | None], blends: bool, limits: Limits) -> Plan:
+def build_plan(op: Definition, buffers: Sequence[Buffer | None], blends: bool, limits: Limits) -> Plan:
     """A call's values are the addresses of `buffers`, then alpha and beta, and then the operator's scalars."""
     first, draft = len(buffers), _Draft(limits)
     blend = {"alpha": Scalar("alpha", first), "beta": Scalar("beta", first + 1)} if blends else None
@@ -189,7 +183,7 @@ def build_plan(op: "Op", buffers: Sequence[Buffer | None], blends: bool, limits:
     return Plan(tuple(draft.launches), draft.peak)
 
 
-def bytes_needed(op: "Op", inputs: Sequence[ArraySpec], limits: Limits) -> int:
+def bytes_needed(op: Definition, inputs: Sequence[ArraySpec], limits: Limits) -> int:
     """Return the device memory of a call's inputs, results and scratch, even if it is too large to launch."""
     buffers = [Buffer(spec, slot) for slot, spec in enumerate((*inputs, *infer_results(op, inputs)))]
     draft = _Draft(limits, sizing=True)

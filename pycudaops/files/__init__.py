@@ -1,1 +1,1 @@
-"""What the commands read and write: images, matches and flow, pair lists, and batches of pairs."""
+"""The formats of files: images, videos and flow, and outputs that appear whole or not at all."""

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from pycudaops.core.cores import core_count
 from pycudaops.core.drafts import draft_beside, publish
 from pycudaops.core.elements import Array
 from pycudaops.core.extras import needs_extra
 from pycudaops.files import outputs
-from pycudaops.runtime.parallel import core_count
 
 with needs_extra("video", "A video"):
     import av

@@ -13,10 +13,10 @@ from numpy.typing import ArrayLike
 
 from pycudaops.core.elements import Array
 from pycudaops.core.errors import arguments_of
-from pycudaops.core.flow_fields import UNKNOWN_ABOVE, checked_flow
 from pycudaops.files import outputs
 from pycudaops.files.refusals import undecodable
-from pycudaops.matching.images import MAX_PIXELS
+from pycudaops.images.flow_fields import UNKNOWN_ABOVE, checked_flow
+from pycudaops.images.pictures import MAX_PIXELS
 
 Warn = Callable[[str], None]
 

@@ -10,7 +10,7 @@ from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
 
 from pycudaops.core.elements import Array
 from pycudaops.files.refusals import TooLarge, UnreadableFormat, refuse_other_formats, require_size, undecodable
-from pycudaops.matching.images import pixels_of
+from pycudaops.images.pictures import pixels_of
 
 SUFFIXES = {
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".pfm"),

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from pycudaops.matching.images import MAX_PIXELS
+from pycudaops.images.pictures import MAX_PIXELS
 
 RAW = "a camera's raw file"
 

@@ -14,7 +14,7 @@ from pycudaops.core.elements import Array
 from pycudaops.core.extras import needs_extra
 from pycudaops.files.frames import Frame
 from pycudaops.files.refusals import unreadable
-from pycudaops.matching.images import MAX_PIXELS
+from pycudaops.images.pictures import MAX_PIXELS
 
 with needs_extra("video", "A video"):
     import av

@@ -12,7 +12,7 @@ from typing import Any
 from pycudaops.core.extras import needs_extra
 from pycudaops.files.frames import DEFAULT_RATE, Clip, Frame, Place
 from pycudaops.files.video import decode, open_video, packets
-from pycudaops.matching.images import MAX_PIXELS
+from pycudaops.images.pictures import MAX_PIXELS
 
 with needs_extra("video", "A video"):
     import av

@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 
 from pycudaops.core.elements import Array
 from pycudaops.core.errors import arguments_of
-from pycudaops.core.flow_fields import UNKNOWN_ABOVE, checked_flow
 from pycudaops.extend import ArraySpec, Buffer, Checker, Op, Planner, ceil_div
 from pycudaops.flow import grid
+from pycudaops.images.flow_fields import UNKNOWN_ABOVE, checked_flow
 
 _DIRECTIONS = 4096  # in half a turn. Neighbours differ by about one level.
 _DIMMED = 0.75  # for motion beyond the scale

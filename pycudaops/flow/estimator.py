@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 from pycudaops.core import memory
+from pycudaops.core.bounded import BoundedCache
 from pycudaops.core.elements import CUDA_TYPES, Shape
 from pycudaops.core.errors import OutOfMemoryError, arguments_of
 from pycudaops.core.hyperparameters import Hyperparameters
@@ -21,7 +22,7 @@ from pycudaops.extend.planner import bytes_needed
 from pycudaops.flow.levels import as_batch
 from pycudaops.flow.method import QUALITIES
 from pycudaops.flow.pipeline import CompareFrames, DescribeFrame, Estimate
-from pycudaops.matching.images import MAX_PIXELS, colours, pixels_of, require_finite
+from pycudaops.images.pictures import MAX_PIXELS, colours, pixels_of, require_finite
 from pycudaops.runtime.arrays import view
 from pycudaops.runtime.arrays.base import ArrayLibrary
 from pycudaops.runtime.device import Device
@@ -83,7 +84,7 @@ class Flow(Hyperparameters):
         self.layout = check.choice("layout", layout, ("HWC", "CHW"))
         self.detect_cuts = check.flag("detect_cuts", detect_cuts)
         self.device = check.choice("device", device, CHOICES)
-        self._placement, self._ops_by_shape = Placement("Flow", self.device), dict[Shape, _Ops]()
+        self._placement, self._ops_by_shape = Placement("Flow", self.device), BoundedCache[Shape, _Ops](limit=64)
 
     def estimate(self, a: Any, b: Any) -> Motion:
         """`a` and `b` have one shape: a grey image, an image with 1 to 4 channels, or a batch of those."""
@@ -167,12 +168,9 @@ class Flow(Hyperparameters):
     def _ops(self, shape: Shape) -> _Ops:
         """An operator keeps its plans, so it is kept too."""
         if (ops := self._ops_by_shape.get(shape)) is None:
-            if len(self._ops_by_shape) >= 64:
-                self._ops_by_shape.clear()
             settings = shape, self.layout == "CHW", self.quality, self.detect_cuts
-            ops = self._ops_by_shape[shape] = _Ops(
-                Estimate(*settings), DescribeFrame(*settings), CompareFrames(*settings)
-            )
+            ops = _Ops(Estimate(*settings), DescribeFrame(*settings), CompareFrames(*settings))
+            self._ops_by_shape.keep(shape, ops)
         return ops
 
     def _place(self, image: _Image) -> Device | None:

@@ -9,8 +9,8 @@ from pycudaops.core.elements import Array, Shape
 from pycudaops.core.source import Source
 from pycudaops.extend import ArraySpec, Buffer, Op, Planner
 from pycudaops.flow import grid
-from pycudaops.matching import brightness
-from pycudaops.matching.images import colours
+from pycudaops.images import brightness
+from pycudaops.images.pictures import colours
 
 
 def as_batch(shape: Shape, planar: bool) -> Shape:

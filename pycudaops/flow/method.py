@@ -38,7 +38,7 @@ _SMOOTH, _HALVE, _AT_SEEDS = (
     Filter((1, 4, 6, 4, 1), stride=2),
 )
 
-Frame = Mapping[tuple[str, int], Any]
+Description = Mapping[tuple[str, int], Any]
 """All that is worked out from one frame alone, by its name and level."""
 
 
@@ -68,7 +68,7 @@ class Method:
                 return level, downscale
         return None
 
-    def describe(self, run: Run, images: Any, planar: bool) -> Frame:
+    def describe(self, run: Run, images: Any, planar: bool) -> Description:
         pixels = run(_SMOOTH, run(ToLevels(planar), images, run(MeasureBrightness(planar), images)))
         frame, scale = {("pixels", 0): pixels}, self._hint_scale
         for level in range(1, max(self._levels[0], scale[0] if scale else 1) + 1):
@@ -80,7 +80,7 @@ class Method:
             frame["for hints", scale[0]] = run(hints.DescribeForHints(scale[1]), frame["pixels", scale[0]])
         return frame
 
-    def compare(self, run: Run, a: Frame, b: Frame, write: Op) -> Any:
+    def compare(self, run: Run, a: Description, b: Description, write: Op) -> Any:
         """Return what `write` makes of the flow and its counts of overlap."""
 
         def both(name: str, level: int) -> tuple[Any, Any]:

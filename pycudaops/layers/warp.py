@@ -29,7 +29,7 @@ _LARGEST_FLOW = 2.0**30
 _FEW_CHANNELS = 8  # Every thread works out its taps, so fewer than this are not worth sharing out.
 
 
-class Tuning(NamedTuple):
+class WarpTuning(NamedTuple):
     lanes: int  # threads that share a pixel's channels
     width: int  # elements in one access
     batch: int  # accesses to each tap that are in flight at once
@@ -37,19 +37,19 @@ class Tuning(NamedTuple):
     blocks: int  # for each multiprocessor, which sets how many registers the compiler takes
 
 
-def forward_tuning(channels: int, planar: bool, widest: int, itemsize: int) -> Tuning:
+def forward_tuning(channels: int, planar: bool, widest: int, itemsize: int) -> WarpTuning:
     """`widest` is the most channels that one access can move in NHWC."""
     width = 1 if planar else widest
     lanes = 1 if planar or channels < _FEW_CHANNELS else channels // width
     batch = 1 if lanes > 1 else min(channels // width, 8)
     blocks = 8 if batch * max(width * itemsize, 4) <= 16 else 4
-    return Tuning(lanes, width, batch, channels_each=min(channels, 16) if planar else channels, blocks=blocks)
+    return WarpTuning(lanes, width, batch, channels_each=min(channels, 16) if planar else channels, blocks=blocks)
 
 
-def backward_tuning(channels: int, planar: bool, widest: int, itemsize: int) -> Tuning:
+def backward_tuning(channels: int, planar: bool, widest: int, itemsize: int) -> WarpTuning:
     """`widest` is for the kernels that clear and round the sums."""
     lanes = 1 if planar or channels < _FEW_CHANNELS else min(1 << (channels - 1).bit_length(), 32)
-    return Tuning(lanes, widest, batch=1, channels_each=max(channels, 1), blocks=5 if itemsize <= 4 else 3)
+    return WarpTuning(lanes, widest, batch=1, channels_each=max(channels, 1), blocks=5 if itemsize <= 4 else 3)
 
 
 class _Step(NamedTuple):
@@ -107,14 +107,14 @@ class _Warping(Op):
                 weight[..., None],
             )
 
-    def _source(self, p: Planner, x: Buffer, flow: Buffer, tuning: Tuning, backward: bool) -> Source:
+    def _source(self, p: Planner, x: Buffer, flow: Buffer, tuning: WarpTuning, backward: bool) -> Source:
         _, channels, rows, columns = self._sizes(x)
         if max(rows, columns, channels) > _MAX_SIDE:
             raise ValueError(
                 f"x has shape {x.shape}, but on a device its rows, columns and channels must be at most 2^29"
             )
         return p.source(
-            "flow/warp.cu",
+            "warp/warp.cu",
             ELEMENT=x.dtype,
             BACKWARD=backward,
             REPLICATE=self.padding_mode == "replicate",
@@ -128,7 +128,7 @@ class _Warping(Op):
             WIDE_INDEX=needs_wide_index(2 * x.size, 2 * flow.size),
         )
 
-    def _geometry(self, x: Buffer, tuning: Tuning) -> dict[str, Any]:
+    def _geometry(self, x: Buffer, tuning: WarpTuning) -> dict[str, Any]:
         count, channels, rows, columns = self._sizes(x)
         across, down = ceil_div(columns * tuning.lanes, _BLOCK[0]), ceil_div(rows, _BLOCK[1])
         parts = max(ceil_div(channels, tuning.channels_each), 1)

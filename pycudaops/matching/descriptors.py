@@ -9,8 +9,8 @@ import numpy as np
 from pycudaops.core.elements import Array, DType
 from pycudaops.core.source import Source
 from pycudaops.extend import ArraySpec, Buffer, Op, Planner, ceil_div, divisor, round_up
+from pycudaops.images.pictures import grey
 from pycudaops.layers.gaussian_pool import GaussianPool
-from pycudaops.matching.images import grey
 
 DEPTH = 144
 """The length of a patch's descriptor."""
@@ -22,7 +22,7 @@ _TILE, _HALO = 32, 7
 
 @dataclass(frozen=True)
 class DescribePixels(Op):
-    """Takes the pixels and gain of an `images.Picture` to float32 (H // downscale, W // downscale, 8).
+    """Takes the pixels and gain of an `Picture` to float32 (H // downscale, W // downscale, 8).
 
     A batch of them has one more axis in front.
     """

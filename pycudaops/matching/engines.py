@@ -15,10 +15,10 @@ from pycudaops.core.elements import Array, Shape
 from pycudaops.extend import ArraySpec, Op
 from pycudaops.extend.interface import infer_results
 from pycudaops.extend.planner import bytes_needed
+from pycudaops.images.pictures import Picture
 from pycudaops.matching import sweep
 from pycudaops.matching.correlation import Correlate
 from pycudaops.matching.descriptors import DEPTH, PackDescriptors
-from pycudaops.matching.images import Picture
 from pycudaops.matching.level_0 import PRODUCT_ELEMENTS
 from pycudaops.matching.levels import level_0_shape, levels_above
 from pycudaops.matching.pipeline import MatchImages

@@ -12,7 +12,7 @@ import scipy  # Its subpackages load on first use, which spares the commands tha
 
 from pycudaops.core.elements import Array
 from pycudaops.extend import Checker, ceil_div
-from pycudaops.matching import images
+from pycudaops.images import pictures
 
 _FEWEST = 9
 
@@ -109,7 +109,7 @@ def densify(matches: Array, a: Any, downscale: int = 2) -> Array:
 
 def interpolate(matches: Array, a: Any, downscale: int) -> tuple[Array, str]:
     """Return `densify`'s flow and its warning, if any. Python's warnings cannot be told apart by thread."""
-    downscale, image = Checker("densify").integer("downscale", downscale), images.prepare("densify", "a", a)
+    downscale, image = Checker("densify").integer("downscale", downscale), pictures.prepare("densify", "a", a)
     given = np.asarray(matches, np.float64)
     if given.ndim != 2 or given.shape[1] < 4:
         raise ValueError(f"densify: matches has shape {given.shape}, but must be (n, 4 or more)")

@@ -11,7 +11,8 @@ from pycudaops.core.elements import Array, Shape, is_float
 from pycudaops.core.errors import OutOfMemoryError, arguments_of
 from pycudaops.core.hyperparameters import Hyperparameters
 from pycudaops.extend import ArraySpec, Checker
-from pycudaops.matching import images, search
+from pycudaops.images import pictures
+from pycudaops.matching import search
 from pycudaops.matching.engines import DeviceEngine, Engine, HostEngine
 from pycudaops.matching.levels import TOP_SIDE, level_0_shape
 from pycudaops.matching.stillness import prefer_standing_still
@@ -76,7 +77,7 @@ class Matcher(Hyperparameters):
 
     def downscale_for(self, a: Any, b: Any) -> int:
         """Return the factor that `match` uses for these images, which `densify` needs. Only their sizes count."""
-        return self._downscale(images.checked("Matcher", "a", a).shape, images.checked("Matcher", "b", b).shape)
+        return self._downscale(pictures.checked("Matcher", "a", a).shape, pictures.checked("Matcher", "b", b).shape)
 
     def _downscale(self, a: Shape, b: Shape) -> int:
         if self.downscale != "auto":
@@ -114,7 +115,7 @@ class Matcher(Hyperparameters):
 
     def _match(self, a: Any, b: Any, names: tuple[str, str] = ("a", "b")) -> Array:
         """Return `match`'s rows with a sixth column, the code of their run. Errors call the images by `names`."""
-        pair = [images.prepare("Matcher", *given) for given in zip(names, (a, b), strict=True)]
+        pair = [pictures.prepare("Matcher", *given) for given in zip(names, (a, b), strict=True)]
         shapes = pair[0].pixels.shape[:2], pair[1].pixels.shape[:2]
         downscale = self._downscale(*shapes)
         for name, shape in zip(names, shapes, strict=True):
@@ -125,7 +126,7 @@ class Matcher(Hyperparameters):
         engine = self._engine()
         runs = self._affordable_runs(engine, *shapes, downscale)
         self._placement.announce()
-        if any(images.is_blank(image.pixels) for image in pair):
+        if any(pictures.is_blank(image.pixels) for image in pair):
             return np.empty((0, 6), np.float32)
 
         poses = ((run.a.render(pair[0]), run.b.render(pair[1])) for run in runs)

@@ -47,7 +47,7 @@ class MatchPixels(Op):
 
 @dataclass(frozen=True)
 class MatchImages(Op):
-    """The same, given the pixels and gains of two `images.Picture`s. `max_motion` is in their pixels."""
+    """The same, given the pixels and gains of two `Picture`s. `max_motion` is in their pixels."""
 
     downscale: int
     half: bool

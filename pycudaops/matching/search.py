@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image
 
 from pycudaops.core.elements import Array, Shape
+from pycudaops.images.pictures import Picture, grey
 from pycudaops.layers.merge_matches import MergeMatches
-from pycudaops.matching.images import Picture, grey
 from pycudaops.matching.levels import level_0_shape, levels_above
 
 MIN_SIDE = 8

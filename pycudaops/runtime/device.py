@@ -15,7 +15,7 @@ BoundPlan = Callable[[tuple[Any, ...], Streams], None]
 Allocator = Callable[[Any], tuple[Any, int]]
 """Makes a result of one shape and type, given the call's first array. It returns the result and its address."""
 
-Pool = Callable[[Any, int], tuple[object, int]]
+ScratchLender = Callable[[Any, int], tuple[object, int]]
 """Lends scratch space, given a device and a size. It returns what keeps the memory, and its address."""
 
 
@@ -23,7 +23,7 @@ class Device(Protocol):
     @property
     def limits(self) -> Limits: ...
 
-    def bind(self, plan: Plan, pool: Pool | None, loaded: dict[Any, Any]) -> BoundPlan:
+    def bind(self, plan: Plan, pool: ScratchLender | None, loaded: dict[Any, Any]) -> BoundPlan:
         """Compile what `plan` needs, and check all its launches. Scratch is from `pool`, or else the device's own.
 
         The caller keeps `loaded` for its next plan. Code that the device has put there is not checked for edits again.

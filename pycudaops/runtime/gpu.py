@@ -11,13 +11,14 @@ import numpy as np
 from pycudaops.core.elements import Array, DType, Shape
 from pycudaops.core.errors import OutOfMemoryError
 from pycudaops.core.plan import Limits, Plan
-from pycudaops.runtime import cards, dlpack, libcuda
-from pycudaops.runtime.context import Allocation, Context
-from pycudaops.runtime.device import Allocator, BoundPlan, Pool, Streams
-from pycudaops.runtime.launcher import Step, launcher
-from pycudaops.runtime.modules import Modules
-from pycudaops.runtime.packing import Packer, find_signature, pack_launch
-from pycudaops.runtime.pool import MemoryPool
+from pycudaops.runtime.cuda import cards, libcuda
+from pycudaops.runtime.cuda.context import Allocation, Context
+from pycudaops.runtime.device import Allocator, BoundPlan, ScratchLender, Streams
+from pycudaops.runtime.launch.launcher import Step, launcher
+from pycudaops.runtime.launch.modules import Modules
+from pycudaops.runtime.launch.packing import Packer, find_signature, pack_launch
+from pycudaops.runtime.memory import dlpack
+from pycudaops.runtime.memory.pool import MemoryPool
 
 _SCRATCH_STREAMS = 256
 """Nothing tells us when a stream is destroyed, so beyond this many the oldest one's scratch space is let go."""
@@ -52,7 +53,7 @@ class Gpu:
     def default() -> "Gpu":
         return Gpu.of(Context.default())
 
-    def bind(self, plan: Plan, pool: Pool | None, loaded: dict[Any, Any]) -> BoundPlan:
+    def bind(self, plan: Plan, pool: ScratchLender | None, loaded: dict[Any, Any]) -> BoundPlan:
         # A source takes microseconds to hash, so it is known by its identity. Its entry keeps it alive.
         if new := {id(each.source): each.source for each in plan.launches if (self, id(each.source)) not in loaded}:
             for source, module in zip(new.values(), self.modules.get(list(new.values()), named=True), strict=True):

@@ -5,18 +5,18 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from pycudaops.core.bounded import BoundedCache
 from pycudaops.core.errors import arguments_of
 from pycudaops.core.plan import Scalar, as_dim3
 from pycudaops.core.source import Source
 from pycudaops.runtime.arrays import library_of, on_device, view
 from pycudaops.runtime.arrays.base import View, common_device, distinct_streams
 from pycudaops.runtime.gpu import Gpu
-from pycudaops.runtime.launcher import Geometry, Step, launcher
-from pycudaops.runtime.modules import Function
-from pycudaops.runtime.packing import Packer
+from pycudaops.runtime.launch.launcher import Geometry, Step, launcher
+from pycudaops.runtime.launch.modules import Function
+from pycudaops.runtime.launch.packing import Packer
 
 _ANY_SIZE = (2**31 - 1,) * 3  # The driver refuses what the card cannot do.
-_KEPT_GEOMETRIES = 1024
 
 
 class _Warm(NamedTuple):
@@ -35,7 +35,7 @@ class Kernel:
         self._default_gpu, self._source, self._name = default_gpu, source, name
         self._functions: dict[Gpu, Function] = {}
         self._warm: dict[tuple[type, ...], _Warm] = {}
-        self._geometries: dict[tuple[Any, ...], Geometry] = {}
+        self._geometries = BoundedCache[tuple[Any, ...], Geometry](limit=1024)
         self._function(default_gpu())
 
     def __repr__(self) -> str:
@@ -85,16 +85,11 @@ class Kernel:
                 del streams[1:]
             if not arrays and gpu is not self._default_gpu():
                 raise LookupError
-            queue(tuple(values), streams, self._geometries.get(key) or self._keep_geometry(key))
+            queue(tuple(values), streams, self._geometries.get(key) or self._geometries.keep(key, _geometry(*key)))
             return
         except (LookupError, TypeError, ValueError, OverflowError, struct.error):
             pass  # Nothing has been launched. The full check either takes the call, or says what is wrong with it.
         self._check_and_launch(arguments, grid, block, shared_bytes, stream)
-
-    def _keep_geometry(self, key: tuple[Any, ...]) -> Geometry:
-        if len(self._geometries) >= _KEPT_GEOMETRIES:
-            self._geometries.clear()
-        return self._geometries.setdefault(key, _geometry(*key))
 
     def _check_and_launch(self, arguments: tuple[Any, ...], grid: Any, block: Any, shared: Any, stream: Any) -> None:
         with arguments_of(self._name):

@@ -3,7 +3,8 @@
 import sys
 
 from pycudaops.core.errors import DeviceError, UnavailableError
-from pycudaops.runtime import cards, driver, toolkit
+from pycudaops.runtime.compile import toolkit
+from pycudaops.runtime.cuda import cards, driver
 from pycudaops.runtime.device import Device
 from pycudaops.runtime.gpu import Gpu
 

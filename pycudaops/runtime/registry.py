@@ -10,8 +10,8 @@ from typing import Any, Self
 
 from pycudaops.core.errors import DeviceError, arguments_of
 from pycudaops.core.source import Source
-from pycudaops.runtime import driver
-from pycudaops.runtime.context import Context, primary_wrapper
+from pycudaops.runtime.cuda import driver
+from pycudaops.runtime.cuda.context import Context, primary_wrapper
 from pycudaops.runtime.gpu import Gpu
 from pycudaops.runtime.kernel import Kernel
 

@@ -1,1 +1,1 @@
-"""The self-test, the benchmark and host emulation."""
+"""The self-test, the benchmark and host emulation, and the declarations that they walk."""

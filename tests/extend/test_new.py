@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from pycudaops.cli import main
-from pycudaops.testing.user_files import declarations_in
+from pycudaops.testing.checks.user_files import declarations_in
 
 X = np.arange(12, dtype=np.float32)
 

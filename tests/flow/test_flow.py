@@ -16,11 +16,12 @@ from PIL import Image
 from pycudaops import Error
 from pycudaops.core import memory
 from pycudaops.flow import Flow, pipeline
+from pycudaops.images import accuracy
 from pycudaops.runtime.arrays import to_host
 from pycudaops.runtime.placement import Placement
-from pycudaops.testing import accuracy
+from pycudaops.testing.cases import scenes
+from pycudaops.testing.cases.scenes import moved_pair
 from pycudaops.testing.emulator import Emulator
-from pycudaops.testing.matcher_timings import moved_pair
 from tests.planning import plan_of
 
 SCENE = skimage.data.astronaut()
@@ -45,7 +46,7 @@ def assert_same(first, second):
 @pytest.mark.slow
 @pytest.mark.parametrize(("quality", "mean", "within_1"), [("best", 1.75, 0.86), ("fast", 2.05, 0.81)])
 def test_accuracy_on_the_motorcycle(flow, quality, mean, within_1):
-    a, b, truth = accuracy.motorcycle()
+    a, b, truth = scenes.motorcycle()
     motion = flow(quality=quality).estimate(a, b)
     errors = accuracy.endpoint_errors(motion.forward, truth)
     assert (errors.mean() < mean, np.mean(errors < 1) > within_1, motion.cut) == (True, True, False)

@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from pycudaops.files.frames import open_clip, read_frames
+from pycudaops.files.clips import open_clip, read_frames
 from tests.flow.clips import packet_places, pan, save_video
 
 COUNT = 20

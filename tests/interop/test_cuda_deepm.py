@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from pycudaops.interop import cuda_deepm
-from pycudaops.testing.compare import compare
+from pycudaops.testing.checks.compare import compare
 from tests.recorded import recorded
 
 

@@ -7,10 +7,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pycudaops import Argsort
-from pycudaops.testing.compare import check_case
+from pycudaops.testing.checks.compare import check_case
+from pycudaops.testing.checks.selftest import run_case
 from pycudaops.testing.declarations.argsort import BENCHMARKS, DATA, scatter_case, sort_case
 from pycudaops.testing.emulator import LIMITS, Emulator
-from pycudaops.testing.selftest import run_case
 from tests.planning import both_plans
 
 FLOATS = st.sampled_from(["float16", "bfloat16", "float32", "float64"])

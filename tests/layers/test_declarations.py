@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from pycudaops.layers.resize import Side
-from pycudaops.testing.compare import generator_for
+from pycudaops.testing.checks.compare import generator_for
+from pycudaops.testing.checks.selftest import run_case
 from pycudaops.testing.declarations import all_declarations
-from pycudaops.testing.selftest import run_case
 
 DECLARATIONS = all_declarations()
 CASES = {f"{name}-{i}": case for name, found in DECLARATIONS.items() for i, case in enumerate(found.cases())}

@@ -13,10 +13,10 @@ from pycudaops.extend import round_up
 from pycudaops.extend.interface import gradient_of
 from pycudaops.layers.pyramid import reference
 from pycudaops.layers.pyramid.level import Level
-from pycudaops.testing.compare import compare, generator_for
+from pycudaops.testing.checks.compare import compare, generator_for
+from pycudaops.testing.checks.selftest import run_case
 from pycudaops.testing.declarations.aggregate import aggregate_case
 from pycudaops.testing.declarations.backtrack import backtrack_case
-from pycudaops.testing.selftest import run_case
 from tests.planning import plan_of
 
 shapes = st.tuples(st.integers(1, 5), st.integers(1, 5), st.integers(1, 7), st.integers(1, 7))

@@ -14,7 +14,7 @@ from pycudaops import (
     RadialMask,
 )
 from pycudaops.legacy import GaussianPoolCPU, GaussianPoolGPU
-from pycudaops.testing.compare import compare
+from pycudaops.testing.checks.compare import compare
 from tests.recorded import recorded
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from pycudaops.cli import main
 from pycudaops.core.drafts import draft_beside
-from pycudaops.testing.matcher_timings import moved_pair
+from pycudaops.testing.cases.scenes import moved_pair
 from tests.processes import started, wait_for
 
 FRAMES = ["0.ppm", "1.ppm", "été 2.ppm"]

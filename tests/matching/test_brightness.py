@@ -5,8 +5,8 @@ import pytest
 import skimage.data
 from PIL import Image, ImageDraw, ImageFont
 
+from pycudaops.images.pictures import prepare
 from pycudaops.matching import densify
-from pycudaops.matching.images import prepare
 
 SCENE = np.asarray(Image.fromarray(skimage.data.astronaut()).convert("L"))
 A, B = SCENE[60:156, 150:310], SCENE[56:152, 144:304]

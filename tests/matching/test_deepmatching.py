@@ -11,7 +11,7 @@ from PIL import Image
 from pycudaops.cli import main
 from pycudaops.files.images import read_image
 from pycudaops.matching import Matcher
-from pycudaops.testing.matcher_timings import moved_pair
+from pycudaops.testing.cases.scenes import moved_pair
 
 A, B = moved_pair(96, 80, (8, 4))
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from pycudaops.cli import main
 from pycudaops.matching import Matcher, densify, engines
-from pycudaops.testing.matcher_timings import moved_pair
+from pycudaops.testing.cases.scenes import moved_pair
 
 A, B = (Image.fromarray(image).quantize(200).convert("RGB") for image in moved_pair(88, 64, (6, 4)))
 

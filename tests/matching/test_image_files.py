@@ -10,8 +10,8 @@ import tifffile
 from PIL import Image, ImageOps
 
 from pycudaops.files.images import read_image
-from pycudaops.matching.images import prepare
-from pycudaops.testing.matcher_timings import moved_pair
+from pycudaops.images.pictures import prepare
+from pycudaops.testing.cases.scenes import moved_pair
 
 imagecodecs = pytest.importorskip("imagecodecs")
 

@@ -9,15 +9,16 @@ from PIL import Image
 
 from pycudaops import Aggregate, Backtrack, ChannelMaxPool, Error
 from pycudaops.core import memory
+from pycudaops.images import accuracy
 from pycudaops.matching import Matcher, densify, engines, search
 from pycudaops.matching.correlation import Correlate
 from pycudaops.matching.levels import levels_above
 from pycudaops.matching.pipeline import MatchImages
 from pycudaops.runtime.placement import Placement
-from pycudaops.testing import accuracy
+from pycudaops.testing.cases import scenes
+from pycudaops.testing.cases.scenes import moved_pair
 from pycudaops.testing.declarations.matcher import unit
 from pycudaops.testing.emulator import Emulator
-from pycudaops.testing.matcher_timings import moved_pair
 from tests.planning import plan_of
 
 PAIR = moved_pair(88, 64, (6, 4))
@@ -169,7 +170,7 @@ def test_level_0_is_never_stored(level_0):
 
 @pytest.mark.slow
 def test_accuracy_on_the_motorcycle(matcher):
-    a, b, truth = accuracy.motorcycle()
+    a, b, truth = scenes.motorcycle()
     a, b = (np.asarray(Image.fromarray(image[:, :740]).reduce(2)) for image in (a, b))
     truth, matches = truth[::2, :740:2] / 2, matcher().match(a, b)
     assert (matches.dtype, matches.shape[1]) == (np.float32, 5)

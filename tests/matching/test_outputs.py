@@ -13,7 +13,7 @@ from PIL import Image
 from pycudaops.cli import main
 from pycudaops.core import drafts
 from pycudaops.files import outputs
-from pycudaops.testing.matcher_timings import moved_pair
+from pycudaops.testing.cases.scenes import moved_pair
 
 
 @pytest.fixture(autouse=True)

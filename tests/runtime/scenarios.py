@@ -29,10 +29,10 @@ from pycudaops import GaussianPool, KernelRegistry, NearestUpsample
 from pycudaops.extend import divisor
 from pycudaops.legacy import GaussianPoolGPU
 from pycudaops.matching import Matcher
-from pycudaops.runtime import libcuda
-from pycudaops.runtime.context import primary_wrapper
+from pycudaops.runtime.cuda import libcuda
+from pycudaops.runtime.cuda.context import primary_wrapper
 from pycudaops.runtime.gpu import Gpu
-from pycudaops.runtime.packing import Packer
+from pycudaops.runtime.launch.packing import Packer
 
 DRIVER = ctypes.CDLL("libcuda.so.1")
 STUB = hasattr(DRIVER, "stub_depth")

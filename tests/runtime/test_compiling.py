@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from pycudaops.core.source import Source
-from pycudaops.runtime import cache, parallel
+from pycudaops.runtime.compile import cache, parallel
 
 
 def test_the_least_recently_used_entries_leave_a_full_cache(monkeypatch, tmp_path):

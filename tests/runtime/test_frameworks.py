@@ -14,9 +14,9 @@ import pycudaops
 from pycudaops import Argsort, Backtrack, Error, GaussianPool, KernelRegistry, MergeMatches, NearestUpsample
 from pycudaops.matching import Matcher
 from pycudaops.runtime.arrays.pooled import restore_shortage
-from pycudaops.runtime.context import Context
+from pycudaops.runtime.cuda.context import Context
 from pycudaops.runtime.gpu import Gpu
-from pycudaops.testing.compare import check_case, compare
+from pycudaops.testing.checks.compare import check_case, compare
 from pycudaops.testing.declarations import all_declarations
 from tests.planning import plan_of
 
@@ -303,7 +303,7 @@ def test_matcher_takes_cpu_tensors():
 PRELUDE = """
 import numpy as np, pytest
 from pycudaops import GaussianPool, KernelRegistry
-from pycudaops.runtime import libcuda
+from pycudaops.runtime.cuda import libcuda
 from pycudaops.runtime.gpu import Gpu
 X, pool = np.random.rand(2, 3, 8, 8).astype("f"), GaussianPool(131, 1, 65)
 def check(y): np.testing.assert_allclose(y, pool.fprop(X), atol=1e-5)

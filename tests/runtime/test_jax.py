@@ -7,7 +7,7 @@ import pytest
 
 from pycudaops import GaussianPool, NearestUpsample
 from pycudaops.runtime.arrays import to_host
-from pycudaops.testing.compare import compare
+from pycudaops.testing.checks.compare import compare
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax = pytest.importorskip("jax")

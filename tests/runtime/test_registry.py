@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from pycudaops import KernelRegistry
-from pycudaops.runtime import toolkit
+from pycudaops.runtime.compile import toolkit
 
 SCENARIOS = Path(__file__).with_name("scenarios.py")
 

@@ -3,7 +3,9 @@ import sys
 import pytest
 
 from pycudaops import Error
-from pycudaops.runtime import cards, compiler, install, libcuda, toolkit
+from pycudaops.runtime.compile import compiler, toolkit
+from pycudaops.runtime.cuda import cards, libcuda
+from pycudaops.runtime.setup import install
 
 
 @pytest.fixture

@@ -7,11 +7,12 @@ import pytest
 
 from pycudaops import GaussianPool, NearestUpsample
 from pycudaops.core import source
+from pycudaops.core.bounded import BoundedCache
 from pycudaops.extend import planner
-from pycudaops.testing.compare import Mismatch, compare
+from pycudaops.testing.cases.images import both_passes
+from pycudaops.testing.checks.compare import Mismatch, compare
+from pycudaops.testing.checks.selftest import run_case
 from pycudaops.testing.emulator import KernelFault
-from pycudaops.testing.images import both_passes
-from pycudaops.testing.selftest import run_case
 
 
 def tiled():
@@ -30,7 +31,7 @@ def plant(monkeypatch, tmp_path):
         assert old in text
         (folder / name).write_text(text.replace(old, new))
         monkeypatch.setattr(source, "KERNEL_FOLDER", folder)
-        monkeypatch.setattr(planner, "_sources", {})  # It remembers where it found each file.
+        monkeypatch.setattr(planner, "_sources", BoundedCache(limit=64))  # It remembers where it found each file.
 
     return edit
 

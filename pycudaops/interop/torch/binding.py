@@ -19,6 +19,7 @@ from torch import Tensor
 from pycudaops.core.errors import arguments_of
 from pycudaops.core.spec import ArraySpec
 from pycudaops.extend import Op
+from pycudaops.extend.definition import Definition
 from pycudaops.extend.interface import Interface, gradient_interface, gradient_of, infer_results, interface_of
 from pycudaops.interop.torch.dispatch import Operator, Rules, batch_first
 from pycudaops.interop.torch.portable import PORTABLE
@@ -50,7 +51,7 @@ def _schema(interface: Interface, first: str, last: str) -> str:
     return f"({arguments}) -> ({', '.join(['Tensor'] * len(interface.results))})"
 
 
-def _fake_results(op: Op, owner: str, tensors: Sequence[Any]) -> Any:
+def _fake_results(op: Definition, owner: str, tensors: Sequence[Any]) -> Any:
     """Return empty results, by the op's own rule. Sizes may be symbolic."""
     with arguments_of(owner):
         named = zip(interface_of(type(op)).inputs, tensors, strict=True)

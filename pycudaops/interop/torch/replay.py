@@ -15,8 +15,8 @@ from torch import Tensor
 from pycudaops.core.geometry import VECTOR_BYTES
 from pycudaops.extend.caller import Caller
 from pycudaops.extend.halves import Halves
-from pycudaops.runtime import libcuda
 from pycudaops.runtime.arrays import view
+from pycudaops.runtime.cuda import libcuda
 from pycudaops.runtime.device import BoundPlan
 
 Replay = Callable[[Tensor], Any]

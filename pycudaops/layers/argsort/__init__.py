@@ -9,9 +9,9 @@ from pycudaops.core.elements import Array, Shape, is_float
 from pycudaops.core.spec import surely
 from pycudaops.extend import ArraySpec, Buffer, Checker, Op, Planner
 from pycudaops.layers.argsort.axis import Axis, with_width
-from pycudaops.layers.argsort.job import Job, Rows
 from pycudaops.layers.argsort.plan_scatter import plan_scatter
 from pycudaops.layers.argsort.plan_sort import plan_sort, takes_one_launch
+from pycudaops.layers.argsort.problem import Rows, SortProblem
 from pycudaops.layers.argsort.reference import first_in_order
 from pycudaops.layers.selection import Selection, Windows, require_routable
 
@@ -86,9 +86,9 @@ class Sort(Op):
         axis = Axis.of(x.shape, self.axis)
         if takes_one_launch(x.size, x.shape[self.axis]):
             results = Rows(axis.as_matrix(values), axis.as_matrix(indices))
-            return plan_sort(Job(p, axis.as_matrix(x), self.descending, results, axis.inner))
+            return plan_sort(SortProblem(p, axis.as_matrix(x), self.descending, results, axis.inner))
         results = Rows(axis.rows_like(p, values), axis.rows_like(p, indices, np.int32))
-        plan_sort(Job(p, axis.to_rows(p, x), self.descending, results))
+        plan_sort(SortProblem(p, axis.to_rows(p, x), self.descending, results))
         axis.from_rows(p, results.values, values)
         axis.from_rows(p, results.indices, indices)
 

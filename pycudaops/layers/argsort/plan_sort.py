@@ -5,7 +5,7 @@ from typing import NamedTuple
 from pycudaops.core.source import Source
 from pycudaops.extend import ceil_div, divisor
 from pycudaops.layers.argsort import plan_wide
-from pycudaops.layers.argsort.job import TABLE_BYTES, Job, Rows
+from pycudaops.layers.argsort.problem import TABLE_BYTES, Rows, SortProblem
 
 _BLOCK_SHAPES = [(items, 1024) for items in range(8, 33, 4)] + [(items, 512) for items in (72, 80, 90, 100, 104)]
 """For a sort in one block: items for each thread, and the most threads whose registers can hold them."""
@@ -30,72 +30,74 @@ def takes_one_launch(size: int, width: int) -> bool:
     return size <= _SMALL_SIZE and width <= _SMALL_WIDTH
 
 
-def plan_sort(job: Job) -> None:
+def plan_sort(problem: SortProblem) -> None:
     """Shorten the rows by selection, then sort each in a warp, in a block or across blocks."""
-    rows, k, key_bytes = Rows(job.x, None), job.results.width, job.x.itemsize
-    select_items, selects = 16 if key_bytes == 8 else 32, not takes_one_launch(job.x.size, rows.width)
+    rows, k, key_bytes = Rows(problem.x, None), problem.results.width, problem.x.itemsize
+    select_items, selects = 16 if key_bytes == 8 else 32, not takes_one_launch(problem.x.size, rows.width)
     while selects and rows.width > 512 and 4 * k <= min(rows.width, 256 * select_items):
-        rows = _select_in_tiles(job, rows, select_items)
+        rows = _select_in_tiles(problem, rows, select_items)
     if rows.width <= (128 if key_bytes == 8 else 256):
-        return _sort_in_warp(job, rows)
-    block = _block_for(job, rows.width)
+        return _sort_in_warp(problem, rows)
+    block = _block_for(problem, rows.width)
     if not block and k < rows.width:
-        block = _block_for(job, k)
+        block = _block_for(problem, k)
         in_results = not block and key_bytes > 1
-        rows = plan_wide.select(job, rows, into=job.results_as_scratch() if in_results else job.scratch_rows(k))
-    return _sort_in_block(job, rows, block) if block else plan_wide.sort(job, rows)
+        rows = plan_wide.select(
+            problem, rows, into=problem.results_as_scratch() if in_results else problem.scratch_rows(k)
+        )
+    return _sort_in_block(problem, rows, block) if block else plan_wide.sort(problem, rows)
 
 
-def _select_in_tiles(job: Job, rows: Rows, items: int) -> Rows:
+def _select_in_tiles(problem: SortProblem, rows: Rows, items: int) -> Rows:
     """Keep the first k of each tile, and return those as shorter rows."""
-    k, tiles = job.results.width, ceil_div(rows.width, 256 * items)
-    threads, candidates = 32 * ceil_div(ceil_div(rows.width, tiles), 32 * items), job.scratch_rows(tiles * k)
-    job.p.launch(
-        job.source("select.cu", ITEMS=items),
+    k, tiles = problem.results.width, ceil_div(rows.width, 256 * items)
+    threads, candidates = 32 * ceil_div(ceil_div(rows.width, tiles), 32 * items), problem.scratch_rows(tiles * k)
+    problem.p.launch(
+        problem.source("select.cu", ITEMS=items),
         "select_first",
-        grid=job.count * tiles,
+        grid=problem.count * tiles,
         block=threads,
-        shared_bytes=job.x.itemsize * TABLE_BYTES + 32 * 4 + threads * 8 + k * 2,
+        shared_bytes=problem.x.itemsize * TABLE_BYTES + 32 * 4 + threads * 8 + k * 2,
         width=rows.width,
         k=k,
         tiles=divisor(tiles),
-        **job.arrays(rows, candidates),
+        **problem.arrays(rows, candidates),
     )
     return candidates
 
 
-def _sort_source(job: Job, **macros: int) -> Source:
-    return job.source("sort.cu", INDEX=job.results.indices.dtype, STRIDED=job.inner > 1, **macros)
+def _sort_source(problem: SortProblem, **macros: int) -> Source:
+    return problem.source("sort.cu", INDEX=problem.results.indices.dtype, STRIDED=problem.inner > 1, **macros)
 
 
-def _sort_in_warp(job: Job, rows: Rows) -> None:
+def _sort_in_warp(problem: SortProblem, rows: Rows) -> None:
     padded = 1 << (rows.width - 1).bit_length()
     items, threads = min(padded, 8), 128
-    short_keys = job.x.itemsize > 2 and padded > 16
-    job.p.launch(
-        _sort_source(job, ITEMS=items, LANES=padded // items, SHORT_KEYS=short_keys),
+    short_keys = problem.x.itemsize > 2 and padded > 16
+    problem.p.launch(
+        _sort_source(problem, ITEMS=items, LANES=padded // items, SHORT_KEYS=short_keys),
         "sort_in_warp",
-        grid=ceil_div(job.count * padded // items, threads),
+        grid=ceil_div(problem.count * padded // items, threads),
         block=threads,
         shared_bytes=threads * items,
-        rows=job.count,
+        rows=problem.count,
         width=rows.width,
-        k=divisor(job.results.width),
-        layout={"inner": divisor(job.inner)},
-        **job.arrays(rows, job.results),
+        k=divisor(problem.results.width),
+        layout={"inner": divisor(problem.inner)},
+        **problem.arrays(rows, problem.results),
     )
 
 
-def _block_for(job: Job, width: int) -> _Block | None:
+def _block_for(problem: SortProblem, width: int) -> _Block | None:
     """Return the best block for a row, or None if none holds it, or if so few would leave most of the card idle."""
-    limits = job.p.limits
-    waves = job.count / limits.multiprocessors
+    limits = problem.p.limits
+    waves = problem.count / limits.multiprocessors
     if width * max(waves, 1) * _IN_BLOCK_NS > width * waves * _ACROSS_BLOCKS_NS + _LAUNCH_NS:
         return None
     legal = []
     for items, most_threads in _BLOCK_SHAPES:
         warps = ceil_div(width, 32 * items)
-        shared = (1 + warps) * TABLE_BYTES + max(32 * warps * items * 4, width * job.x.itemsize)
+        shared = (1 + warps) * TABLE_BYTES + max(32 * warps * items * 4, width * problem.x.itemsize)
         if 32 * warps <= most_threads and shared <= limits.shared_bytes:
             legal.append(_Block(items, 32 * warps, most_threads, shared))
     if waves <= 1:  # The time is that of one thread's items.
@@ -104,15 +106,15 @@ def _block_for(job: Job, width: int) -> _Block | None:
     return min(legal, key=lambda block: (block.items > 32, block.threads * (block.items + 4)), default=None)
 
 
-def _sort_in_block(job: Job, rows: Rows, block: _Block) -> None:
-    job.p.launch(
-        _sort_source(job, ITEMS=block.items, MAX_THREADS=block.most_threads),
+def _sort_in_block(problem: SortProblem, rows: Rows, block: _Block) -> None:
+    problem.p.launch(
+        _sort_source(problem, ITEMS=block.items, MAX_THREADS=block.most_threads),
         "sort_in_block",
-        grid=job.count,
+        grid=problem.count,
         block=block.threads,
         shared_bytes=block.shared_bytes,
         width=rows.width,
-        k=job.results.width,
-        layout={"inner": divisor(job.inner)},
-        **job.arrays(rows, job.results),
+        k=problem.results.width,
+        layout={"inner": divisor(problem.inner)},
+        **problem.arrays(rows, problem.results),
     )

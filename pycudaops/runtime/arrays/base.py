@@ -55,7 +55,7 @@ class ArrayLibrary(ABC):
     """Whether a new result is used on the stream of the call's first array. Otherwise it is on the default one."""
 
     scratch: Any = None
-    """A `Pool` that is ordered by the library's current stream. Without one, the device keeps scratch space."""
+    """A `ScratchLender` that the library's current stream orders. Without one, the device keeps scratch space."""
 
     def accepts(self, kind: type) -> bool:
         """Whether `kind` is this library's array type."""

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from pycudaops.core.elements import Shape
-from pycudaops.runtime import dlpack, libcuda
 from pycudaops.runtime.arrays.base import ArrayLibrary, View, is_contiguous, strided_error
 from pycudaops.runtime.arrays.gpuarray import gpu_holding
 from pycudaops.runtime.arrays.numpy import NUMPY
+from pycudaops.runtime.cuda import libcuda
 from pycudaops.runtime.gpu import Gpu
+from pycudaops.runtime.memory import dlpack
 
 
 def _require_contiguous(name: str, shape: Shape, strides: Sequence[int] | None, itemsize: int) -> None:

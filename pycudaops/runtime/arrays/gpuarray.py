@@ -7,11 +7,11 @@ from typing import Any
 from pycudaops.core.elements import DType, Shape
 from pycudaops.core.errors import OutOfMemoryError
 from pycudaops.core.geometry import VECTOR_BYTES
-from pycudaops.runtime import dlpack
 from pycudaops.runtime.arrays.base import ArrayLibrary, View, is_kind_of, strided_error, traits_of
-from pycudaops.runtime.context import Context
+from pycudaops.runtime.cuda.context import Context
 from pycudaops.runtime.device import Allocator
 from pycudaops.runtime.gpu import Gpu
+from pycudaops.runtime.memory import dlpack
 
 
 def gpu_holding(address: int, shape: Shape) -> Gpu | None:

@@ -5,14 +5,13 @@ from functools import cache
 from math import prod
 from typing import Any
 
+from pycudaops.core.bounded import BoundedCache
 from pycudaops.core.elements import DType
 from pycudaops.core.errors import OutOfMemoryError
-from pycudaops.runtime import libcuda
 from pycudaops.runtime.arrays.base import ArrayLibrary, View
-from pycudaops.runtime.context import Context
+from pycudaops.runtime.cuda import libcuda
+from pycudaops.runtime.cuda.context import Context
 from pycudaops.runtime.gpu import Gpu
-
-_KEPT_VIEWS = 4096
 
 
 @cache
@@ -42,14 +41,11 @@ class PooledLibrary(ArrayLibrary):
 
     def __init__(self) -> None:
         # Pools hand out the same addresses again and again, and describing one takes several microseconds.
-        self._views: dict[Hashable, View] = {}
+        self._views = BoundedCache[Hashable, View](limit=2**15)
 
     def _describe_and_keep(self, key: tuple[Any, ...], dtype: DType, name: str) -> View:
         address, shape, _, ordinal, stream = key
         # This is the primary context, unless the memory was taken while PyCUDA had one of its own current.
         context = Context.owning(address, ordinal) if prod(shape) else Context.primary(ordinal)
         stream = 0 if stream == libcuda.LEGACY_STREAM else stream
-        if len(self._views) >= _KEPT_VIEWS:
-            self._views.clear()
-        found = self._views[key] = self.describe(name, tuple(shape), dtype, Gpu.of(context), address, stream)
-        return found
+        return self._views.keep(key, self.describe(name, tuple(shape), dtype, Gpu.of(context), address, stream))

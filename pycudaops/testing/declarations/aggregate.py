@@ -10,9 +10,9 @@ from pycudaops.core.elements import Array, Shape
 from pycudaops.extend import BadCall, Benchmark, Case, Declaration, random_array
 from pycudaops.layers.aggregate import Aggregate
 from pycudaops.layers.pyramid.level import Level
-from pycudaops.testing.dice import Dice
-from pycudaops.testing.samples import Pattern, sample_patches
-from pycudaops.testing.volumes import below, benchmark_volumes, label, scores
+from pycudaops.testing.cases.dice import Dice
+from pycudaops.testing.cases.volumes import below, benchmark_volumes, label, scores
+from pycudaops.testing.checks.samples import RepeatedArray, sample_patches
 
 
 def _weights(rng: np.random.Generator, shape: Shape) -> Array:
@@ -112,8 +112,12 @@ BAD_CALLS = [
 
 
 def benchmarks_for(layer: Aggregate, shape: Shape, dtype: str) -> Iterator[Benchmark]:
-    def make(rng: np.random.Generator, name: str, shape: Shape) -> Pattern:
-        return Pattern.of(_weights(rng, shape) + 0.5) if name == "weights" else Pattern.random(rng, shape, dtype)
+    def make(rng: np.random.Generator, name: str, shape: Shape) -> RepeatedArray:
+        return (
+            RepeatedArray.of(_weights(rng, shape) + 0.5)
+            if name == "weights"
+            else RepeatedArray.random(rng, shape, dtype)
+        )
 
     sampler = partial(sample_patches, 2 ** (layer.level - 1))
     for method in ("fprop", "bprop"):

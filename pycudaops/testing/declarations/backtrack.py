@@ -11,9 +11,9 @@ from pycudaops.core.elements import Array, Shape
 from pycudaops.extend import BadCall, Benchmark, Case, Declaration
 from pycudaops.layers.backtrack import Backtrack
 from pycudaops.layers.pyramid.level import Level
-from pycudaops.testing.dice import Dice
-from pycudaops.testing.samples import Pattern, sample_patches
-from pycudaops.testing.volumes import below, benchmark_volumes, label, scores
+from pycudaops.testing.cases.dice import Dice
+from pycudaops.testing.cases.volumes import below, benchmark_volumes, label, scores
+from pycudaops.testing.checks.samples import RepeatedArray, sample_patches
 
 
 def _case(layer: Backtrack, shape: Shape, text: str, make: Callable[..., Any], offset: int = 0) -> Case:
@@ -77,7 +77,7 @@ BAD_CALLS = [
 
 
 def benchmark_for(level: int, shape: Shape, dtype: str) -> Benchmark:
-    case = _case(Backtrack(level), shape, dtype, partial(Pattern.random, dtype=dtype))
+    case = _case(Backtrack(level), shape, dtype, partial(RepeatedArray.random, dtype=dtype))
     return Benchmark(f"level {level} {label(shape, dtype)}", case, sampler=partial(sample_patches, 2 ** (level - 1)))
 
 

@@ -9,9 +9,9 @@ import numpy as np
 from pycudaops.core.elements import Array, Shape
 from pycudaops.extend import BadCall, Benchmark, Case, Declaration, random_array
 from pycudaops.layers.channel_max_pool import ChannelMaxPool
-from pycudaops.testing.dice import Dice
-from pycudaops.testing.samples import Pattern, Sample
-from pycudaops.testing.volumes import benchmark_volumes, label, scores
+from pycudaops.testing.cases.dice import Dice
+from pycudaops.testing.cases.volumes import benchmark_volumes, label, scores
+from pycudaops.testing.checks.samples import Piece, RepeatedArray
 
 
 def pool_case(layer: ChannelMaxPool, shape: Shape, dtype: str = "float32", data: str = "ties", offset: int = 0) -> Case:
@@ -118,7 +118,7 @@ BAD_CALLS = [
 ]
 
 
-def _sample_cells(case: Case, inputs: Sequence[Pattern]) -> Iterator[Sample]:
+def _sample_cells(case: Case, inputs: Sequence[RepeatedArray]) -> Iterator[Piece]:
     (x,), size, stride = inputs, case.layer.kernel_size, case.layer.stride
     counts = (x.shape[0], *case.layer.op.windows(x.shape).cells)
     for b, row, column in product(*({0, count // 2, count - 1} for count in counts)):
@@ -126,27 +126,27 @@ def _sample_cells(case: Case, inputs: Sequence[Pattern]) -> Iterator[Sample]:
         window = x.crop(slice(b, b + 1), slice(None), slice(top, top + size), slice(left, left + size))
         maximum, index = case.results([window])
         c, r, s = np.unravel_index(index, window.shape[1:])
-        yield Sample(0, (b, row, column), maximum)
-        yield Sample(1, (b, row, column), (c * x.shape[2] + top + r) * x.shape[3] + left + s)
+        yield Piece(0, (b, row, column), maximum)
+        yield Piece(1, (b, row, column), (c * x.shape[2] + top + r) * x.shape[3] + left + s)
 
 
-def _sample_channels(case: Case, inputs: Sequence[Pattern]) -> Iterator[Sample]:
+def _sample_channels(case: Case, inputs: Sequence[RepeatedArray]) -> Iterator[Piece]:
     batch, _, rows, columns = case.keywords["input_shape"]
     dy, indices = (pattern.crop(slice(batch - 1, batch)) for pattern in inputs)
     for c in np.percentile(indices // (rows * columns), (0, 50, 100), method="nearest").tolist():
         plane = case.layer.bprop(
             dy, indices=indices - c * rows * columns, check=False, input_shape=(1, 1, rows, columns)
         )
-        yield Sample(0, (batch - 1, c), plane)
+        yield Piece(0, (batch - 1, c), plane)
 
 
 def benchmarks_for(layer: ChannelMaxPool, shape: Shape, dtype: str) -> Iterator[Benchmark]:
-    def forward(rng: np.random.Generator) -> list[Pattern]:
-        return [Pattern.random(rng, shape, dtype)]
+    def forward(rng: np.random.Generator) -> list[RepeatedArray]:
+        return [RepeatedArray.random(rng, shape, dtype)]
 
-    def backward(rng: np.random.Generator) -> list[Pattern]:
+    def backward(rng: np.random.Generator) -> list[RepeatedArray]:
         indices = _indices(rng, layer, shape)
-        return [Pattern.random(rng, indices.shape, dtype), Pattern.of(indices)]
+        return [RepeatedArray.random(rng, indices.shape, dtype), RepeatedArray.of(indices)]
 
     text = f"{layer.kernel_size}/{layer.stride} {label(shape, dtype)}"
     yield Benchmark(

@@ -14,8 +14,8 @@ from pycudaops.extend import BadCall, Case, Declaration, Op
 from pycudaops.flow import Flow, colour, describe, fit, grid, hints, levels, overlap, refine, search, seeds
 from pycudaops.flow.stages import run_on_host
 from pycudaops.matching.levels import count_bests
-from pycudaops.testing.dice import Dice
-from pycudaops.testing.flow_timings import timings
+from pycudaops.testing.cases.dice import Dice
+from pycudaops.testing.timing.flow_timings import timings
 
 
 class _Scene:

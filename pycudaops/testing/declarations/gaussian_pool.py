@@ -11,9 +11,9 @@ from pycudaops.core.elements import Shape
 from pycudaops.extend import BadCall, Benchmark, Case, Declaration, ceil_div
 from pycudaops.extend.declarations import Peer
 from pycudaops.layers.gaussian_pool import GaussianPool, gaussian_taps
-from pycudaops.testing.dice import Dice
-from pycudaops.testing.images import both_passes, image_benchmarks, random_image_case
-from pycudaops.testing.peers import compiled, in_nchw
+from pycudaops.testing.cases.dice import Dice
+from pycudaops.testing.cases.images import both_passes, image_benchmarks, random_image_case
+from pycudaops.testing.timing.peers import compiled, in_nchw
 
 BENCHMARKS = [
     ((128, 64, 112, 112), 3, 2),

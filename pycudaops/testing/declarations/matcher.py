@@ -11,8 +11,8 @@ from pycudaops.matching import Matcher
 from pycudaops.matching.correlation import Correlate
 from pycudaops.matching.descriptors import DEPTH, CutPatches, DescribePixels, PackDescriptors
 from pycudaops.matching.stillness import ScoreStandingStill
-from pycudaops.testing.dice import Dice
-from pycudaops.testing.matcher_timings import timings
+from pycudaops.testing.cases.dice import Dice
+from pycudaops.testing.timing.matcher_timings import timings
 
 
 def unit(vectors: Array) -> Array:

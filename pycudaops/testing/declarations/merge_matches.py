@@ -9,7 +9,7 @@ import numpy as np
 from pycudaops.core.elements import Array, Shape
 from pycudaops.extend import BadCall, Benchmark, Case, Declaration
 from pycudaops.layers.merge_matches import MergeMatches
-from pycudaops.testing.dice import Dice
+from pycudaops.testing.cases.dice import Dice
 
 
 def merge_case(layer: MergeMatches, blocks: Shape, cells: Shape, scale: float = 1, degrees: float = 0) -> Case:

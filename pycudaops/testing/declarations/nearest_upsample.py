@@ -11,9 +11,9 @@ from pycudaops.core.elements import Shape
 from pycudaops.extend import BadCall, Benchmark, Case, Declaration
 from pycudaops.extend.declarations import Peer
 from pycudaops.layers.nearest_upsample import NearestUpsample
-from pycudaops.testing.dice import Dice
-from pycudaops.testing.images import both_passes, image_benchmarks, image_case, in_layout, random_image_case
-from pycudaops.testing.peers import compiled, in_nchw
+from pycudaops.testing.cases.dice import Dice
+from pycudaops.testing.cases.images import both_passes, image_benchmarks, image_case, in_layout, random_image_case
+from pycudaops.testing.timing.peers import compiled, in_nchw
 
 
 def _passes(scale: Any, layout: str, nchw: Shape, dtype: str = "float32", **options: Any) -> Iterator[Case]:

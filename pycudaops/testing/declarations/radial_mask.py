@@ -9,9 +9,9 @@ import numpy as np
 from pycudaops.core.elements import Array, Shape
 from pycudaops.extend import BadCall, Benchmark, Case, Declaration, random_array
 from pycudaops.layers.radial_mask import RadialMask
-from pycudaops.testing.dice import Dice
-from pycudaops.testing.samples import Pattern, sample_patches
-from pycudaops.testing.volumes import benchmark_volumes, label
+from pycudaops.testing.cases.dice import Dice
+from pycudaops.testing.cases.volumes import benchmark_volumes, label
+from pycudaops.testing.checks.samples import RepeatedArray, sample_patches
 
 
 def _targets(rng: np.random.Generator, shape: Shape) -> Array:
@@ -87,8 +87,8 @@ BAD_CALLS = [
 
 
 def benchmarks_for(shape: Shape, dtype: str) -> Iterator[Benchmark]:
-    def inputs(rng: np.random.Generator) -> list[Pattern]:
-        return [Pattern.random(rng, shape, dtype), Pattern.of(_targets(rng, shape))]
+    def inputs(rng: np.random.Generator) -> list[RepeatedArray]:
+        return [RepeatedArray.random(rng, shape, dtype), RepeatedArray.of(_targets(rng, shape))]
 
     layer, sampler = RadialMask(20, strength=0.1), partial(sample_patches, 0)  # Weak, so that repeats leave no zeros.
     for method, name in (("fprop", "fprop in place"), ("bprop", "bprop")):

@@ -7,9 +7,9 @@ from pycudaops.core.elements import Shape
 from pycudaops.extend import Benchmark, Case, Declaration, random_array
 from pycudaops.layers.image import with_sides
 from pycudaops.layers.resize import Enlarge, Side, SumCopies
-from pycudaops.testing.dice import Dice
-from pycudaops.testing.images import in_layout
-from pycudaops.testing.peers import in_nchw
+from pycudaops.testing.cases.dice import Dice
+from pycudaops.testing.cases.images import in_layout
+from pycudaops.testing.timing.peers import in_nchw
 
 
 def passes(

@@ -9,8 +9,8 @@ from pycudaops.core.elements import Array, Shape
 from pycudaops.extend import BadCall, Benchmark, Case, Declaration, random_array
 from pycudaops.extend.declarations import Peer
 from pycudaops.layers.warp import Warp
-from pycudaops.testing.dice import Dice
-from pycudaops.testing.images import in_layout
+from pycudaops.testing.cases.dice import Dice
+from pycudaops.testing.cases.images import in_layout
 
 
 def _flow(rng: np.random.Generator, nchw: Shape, kind: str) -> Array:

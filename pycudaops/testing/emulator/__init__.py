@@ -21,9 +21,9 @@ from pycudaops.core.plan import Launch, Limits, Plan
 from pycudaops.core.source import Source
 from pycudaops.runtime.arrays import LIBRARIES
 from pycudaops.runtime.arrays.base import ArrayLibrary, View
-from pycudaops.runtime.device import Allocator, BoundPlan, Pool, Streams
-from pycudaops.runtime.packing import Compiled, Packer, find_signature, pack_launch
-from pycudaops.runtime.signature import load_signatures
+from pycudaops.runtime.compile.signature import load_signatures
+from pycudaops.runtime.device import Allocator, BoundPlan, ScratchLender, Streams
+from pycudaops.runtime.launch.packing import Compiled, Packer, find_signature, pack_launch
 from pycudaops.testing.emulator.compiler import ENTRY, LIMITS, compile_for_host
 
 __all__ = ["LIMITS", "EmulatedArray", "Emulator", "KernelFault"]
@@ -82,7 +82,7 @@ class Emulator:
     reverse: bool = False
     limits: Limits = LIMITS
 
-    def bind(self, plan: Plan, pool: Pool | None, loaded: dict[Any, Any]) -> BoundPlan:
+    def bind(self, plan: Plan, pool: ScratchLender | None, loaded: dict[Any, Any]) -> BoundPlan:
         modules = {source: _module(source) for source in dict.fromkeys(launch.source for launch in plan.launches)}
         packer, places, filling = Packer(), [], threading.Lock()
         for launch in plan.launches:

@@ -14,9 +14,9 @@ from pycudaops.core import source as sources
 from pycudaops.core.errors import CompileError
 from pycudaops.core.plan import Limits
 from pycudaops.core.source import Source
-from pycudaops.runtime import cache as disk_cache
-from pycudaops.runtime import reflection, toolkit
-from pycudaops.runtime.compiler import STANDARD
+from pycudaops.runtime.compile import cache as disk_cache
+from pycudaops.runtime.compile import reflection, toolkit
+from pycudaops.runtime.compile.compiler import STANDARD
 
 LIMITS = Limits(multiprocessors=132, shared_bytes=227 * 1024)
 """An H100's, so that plans are the same as there."""

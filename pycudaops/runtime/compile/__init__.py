@@ -1,0 +1,1 @@
+"""From a `Source` to machine code and its kernels' signatures, through the disk cache."""

@@ -1,0 +1,126 @@
+"""Compiles a source for a card with PyCUDA's `SourceModule`, through the disk cache."""
+
+import os
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+from pycudaops.core import source as sources
+from pycudaops.core.errors import CompileError, UnavailableError
+from pycudaops.core.source import Source
+from pycudaops.runtime.compile import cache, reflection, toolkit
+from pycudaops.runtime.compile.signature import signatures_in_ptx
+from pycudaops.runtime.cuda import cards, driver, libcuda
+
+STANDARD = "-std=c++17"
+
+_WITHOUT_NEW_MATH = ("-U_GNU_SOURCE", "-D_DEFAULT_SOURCE")
+"""From 2.42, glibc declares an `rsqrt` that clashes with CUDA's. These hide it, but also what <mutex> needs, so they
+are given only after that error."""
+_CLASH = re.compile(r"mathcalls\.h.*\b(rsqrt|sinpi|cospi)|\b(rsqrt|sinpi|cospi).*mathcalls\.h", re.DOTALL)
+_clashing: set[Path] = set()
+
+
+def _options(source: Source, nvcc: Path, private: Path) -> list[str]:
+    # We may be installed under a name that nvcc's shell would act on, so it gets a link to our headers.
+    (link := private / "pycudaops").symlink_to(sources.KERNEL_FOLDER)
+    options = [*source.options, *(f"-I{folder}" for folder in (*source.include_dirs, *sources.header_folders(link)))]
+    if not any(option.lstrip("-").startswith("std") for option in source.options):
+        options.append(STANDARD)
+    options.append("-Wno-deprecated-gpu-targets")  # On a V100, nvcc 12.8 and later would warn at every compilation.
+    chosen = " ".join([*source.options, *(f"{name}={text}" for name, text in os.environ.items() if "NVCC_" in name)])
+    if (host := toolkit.conda_compiler(nvcc)) and not re.search("ccbin|compiler-bindir", chosen, re.IGNORECASE):
+        options.append(f"-ccbin={host}")  # The environment has not been activated, which would have said so.
+    if nvcc in _clashing:
+        options += _WITHOUT_NEW_MATH
+    if cards.imitated:
+        options.append(f"-DIMITATED_ARCH={10 * cards.imitated.architecture}")
+    return options
+
+
+def _failure(source: Source, output: str, private: Path) -> CompileError:
+    return CompileError(
+        f"{source} did not compile:\n{output.replace(str(private / 'pycudaops'), str(sources.KERNEL_FOLDER))}"
+    )
+
+
+def _outline(source: Source, nvcc: Path, options: list[str], private: Path) -> reflection.Outline:
+    (path := private / "outline.cu").write_text(source.text)
+    command = [str(nvcc), "--preprocess", *options, "-Xcompiler=-Wundef", str(path)]
+    finished = subprocess.run(command, capture_output=True, text=True, errors="surrogateescape")
+    if finished.returncode:
+        errors = (line for line in finished.stderr.splitlines() if "error" in line or "fatal" in line)
+        raise _failure(source, "\n".join(errors) or finished.stderr, private)  # The rest is -Wundef about CUDA's files.
+    reflection.refuse_undefined_macros(source, finished.stderr)
+    return reflection.outline_of(reflection.own_text(source, finished.stdout))
+
+
+def _compile(source: Source, named: bool, target: toolkit.Target, private: Path) -> cache.Binary:
+    import pycuda.compiler
+
+    nvcc, arch = target.nvcc, f"{'compute' if target.ptx else 'sm'}_{target.architecture}"
+    text, options = source.text, _options(source, nvcc, private)
+    if named:
+        outline = _outline(source, nvcc, [*options, f"-arch={arch}"], private)
+        text += "".join(f"#undef {name}\n" for name, _ in source.macros)
+        text += reflection.HEADER.read_text() + reflection.generate(outline, "__device__")
+    options += ["--keep", "--keep-dir", str(private)]
+    common = {"nvcc": str(nvcc), "arch": arch, "options": options, "no_extern_c": True, "cache_dir": str(private)}
+    try:
+        if target.ptx or "PYCUDA_DISABLE_CACHE" in os.environ:  # `SourceModule` would leave no image behind.
+            image = pycuda.compiler.compile(text, target="ptx" if target.ptx else "cubin", **common)
+        else:
+            # PyCUDA shows no function's handle, which a launch on another library's stream needs, so only the cubin is
+            # kept. The driver loads it again for us.
+            pycuda.compiler.SourceModule(text, **common)
+            image = next(private.glob("[0-9a-f]" * 32 + ".cubin")).read_bytes()
+    except driver.load().CompileError as error:
+        output = "".join(os.fsdecode(stream) for stream in (error.stdout, error.stderr) if stream)
+        raise _failure(source, output, private) from None
+
+    ptx = os.fsdecode(image if target.ptx else (private / "kernel.ptx").read_bytes())
+    if named:
+        numbers = re.findall(rf"{reflection.SYMBOL}\[\d+\] = \{{(.*?)\}}", ptx)
+        signatures = reflection.read_report(outline, bytes(int(n) for found in numbers for n in found.split(",")))
+    else:
+        signatures = signatures_in_ptx(ptx)
+    preprocessed = "".join(os.fsdecode(kept.read_bytes()) for kept in private.glob("*.ii"))
+    return cache.Binary(image, signatures, cache.other_files(source, preprocessed, nvcc))
+
+
+def target_for(architecture: int) -> toolkit.Target:
+    """An imitated card gets its PTX, or if no nvcc here has that, the oldest that there is."""
+    if not cards.imitated:
+        return toolkit.choose_target(architecture)
+    try:
+        return toolkit.choose_target(architecture)._replace(ptx=True)
+    except UnavailableError:
+        nvcc = toolkit.choose_target(libcuda.first_architecture() or architecture).nvcc
+        return toolkit.Target(nvcc, min(toolkit.architectures_of(nvcc)), ptx=True)
+
+
+def _build(source: Source, architecture: int, named: bool) -> cache.Binary:
+    target = target_for(architecture)
+    is_known_to_clash = target.nvcc in _clashing
+    try:
+        with tempfile.TemporaryDirectory() as private:
+            return _compile(source, named, target, Path(private))
+    except CompileError as error:
+        if is_known_to_clash or not _CLASH.search(str(error)):
+            raise
+    _clashing.add(target.nvcc)
+    return _build(source, architecture, named)
+
+
+def compile_for_card(source: Source, architecture: int, *, named: bool) -> cache.Binary:
+    """Call this with the card's context current.
+
+    With `named`, which plans need, signatures have the names of parameters and fields, and a macro that `#if` misses is
+    an error. Without it, any source that nvcc takes will do.
+    """
+    # Choosing an nvcc means running it, so entries are filed under the first, and each names the one that it is from.
+    first = next(iter(toolkit.every_nvcc()), None) or target_for(architecture).nvcc
+    machine = architecture, cards.imitated, libcuda.driver_version()
+    key = machine, STANDARD, named and reflection.fingerprint()
+    return cache.cached(source, first, key, lambda: _build(source, architecture, named))

@@ -1,0 +1,1 @@
+"""The driver: its calls, PyCUDA's start-up, contexts and cards."""

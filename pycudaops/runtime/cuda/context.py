@@ -1,0 +1,163 @@
+"""CUDA contexts: which one owns an address, how to make it current, and the memory allocated in it."""
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from pycudaops.core.errors import DeviceError, OutOfMemoryError
+from pycudaops.core.plan import Limits
+from pycudaops.runtime.cuda import cards, driver, libcuda
+
+_T = TypeVar("_T")
+
+_contexts: dict[int | None, "Context"] = {}
+_contexts_lock = threading.RLock()
+_this_thread = threading.local()
+
+
+def primary_wrapper(device: int) -> Any:
+    """Return this thread's PyCUDA wrapper of the device's primary context.
+
+    PyCUDA frees memory outside a `with` only in the thread that made its wrapper, so each thread has its own.
+    """
+    wrappers = vars(_this_thread).setdefault("wrappers", {})
+    if device not in wrappers:
+        wrappers[device] = driver.keep_for_good(driver.load().Device(device).retain_primary_context())
+    return wrappers[device]
+
+
+def _wrapper_for(handle: int) -> Any:
+    """Return a PyCUDA wrapper of a context that someone else made, current or not."""
+    cuda = driver.load()
+    current = cuda.Context.get_current()
+    if current is not None and current.handle == handle:
+        return current
+    push, pop = libcuda.context_switch(handle)
+    push()
+    wrapper = cuda.Context.attach()
+    libcuda.undo_attach(handle)
+    cuda.Context.pop()
+    if current is not None:
+        pop()  # PyCUDA has pushed its previous context, which was still on the driver's stack.
+    return wrapper
+
+
+class Context:
+    """One live CUDA context. Get it from `Context.of`."""
+
+    def __init__(self, handle: int, unique: int | None) -> None:
+        self.handle, self.unique = handle, unique
+        self.cuda = driver.load()
+        self.side_uses = 0  # how often work has been queued that is not ordered with the default stream
+        self._push, self._pop = libcuda.context_switch(handle)
+        with driver.translated_errors():
+            self._wrapper = driver.keep_for_good(_wrapper_for(handle))
+            # No call on a handle is safe once its context is gone, but asking who owns an address is.
+            self._witness = int(self._with_wrapper_pushed(lambda: driver.keep_for_good(self.cuda.mem_alloc(1))))
+            self.device, self.ordinal = self.call(self.cuda.Context.get_device), self.call(libcuda.current_device)
+            major, minor = self.device.compute_capability()
+            limits = Limits(self.device.multiprocessor_count, self.device.max_shared_memory_per_block_optin)
+        self.architecture, self.limits = cards.as_imitated(cards.Card(10 * major + minor, limits))
+
+    @staticmethod
+    def of(handle: int) -> "Context":
+        unique = libcuda.context_id(handle)
+        context = _contexts.get(unique)
+        if context is None:
+            with _contexts_lock:
+                context = _contexts[unique] = _contexts.get(unique) or Context(handle, unique)
+        return context
+
+    @staticmethod
+    def owning(address: int, device: int | None = None) -> "Context":
+        """Mapped memory, and a stream-ordered pool's, has no owner: it gets the primary context of its `device`."""
+        driver.load()
+        if (handle := libcuda.pointer_context(address)) is not None:
+            return Context.of(handle)
+        if device is not None or (device := libcuda.pointer_device(address)) is not None:
+            return Context.primary(device)
+        raise DeviceError(f"address {address:#x} is in no live context: its memory was freed, or its context is gone")
+
+    @staticmethod
+    def primary(device: int) -> "Context":
+        with driver.translated_errors():
+            return Context.of(primary_wrapper(device).handle)
+
+    @staticmethod
+    def default() -> "Context":
+        """Return PyCUDA's current context, else the primary one of the first device."""
+        with driver.translated_errors():
+            return Context.of((driver.load().Context.get_current() or primary_wrapper(0)).handle)
+
+    def is_alive(self) -> bool:
+        handle = None if driver.forked else libcuda.pointer_context(self._witness)
+        return handle is not None and libcuda.context_id(handle) == self.unique
+
+    def require_alive(self) -> None:
+        if not self.is_alive():
+            raise DeviceError(driver.FORK_ADVICE if driver.forked else "the arrays are in no live context: it is gone")
+
+    def shortage(self, size: int) -> str:
+        """Return what to say when `size` bytes cannot be allocated."""
+        free, total = self.call(self.cuda.mem_get_info)
+        return f"out of device memory: {size:,} bytes wanted, {free:,} of {total:,} free"
+
+    # Ctrl-C can land at the start of any Python function, such as a context manager's exit, and after any call. So each
+    # push below is the first call in a `try`, and its pop the first in the `finally`.
+
+    def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """Call `function` with this context current for the driver, and raise PyCUDA's errors as ours."""
+        self.require_alive()
+        try:
+            self._push()
+            return function(*arguments)
+        except self.cuda.Error as error:
+            raise DeviceError(str(error)) from error
+        finally:
+            self._pop()
+
+    def call_with_pycuda(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """A slower `call`, for what looks at PyCUDA's own stack of contexts, as the making of its objects does."""
+        self.require_alive()
+        with driver.translated_errors():
+            return self._with_wrapper_pushed(function, *arguments)
+
+    def _with_wrapper_pushed(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        before = libcuda.current_context()
+        try:
+            self._wrapper.push()
+            return function(*arguments)
+        finally:
+            self.cuda.Context.pop()
+            # PyCUDA goes back to the top of its own stack, but PyTorch may have put another context in its place.
+            if before is not None and libcuda.current_context() != before:
+                libcuda.replace_context(before)
+
+
+class Allocation:
+    """Device memory that any thread may let go of, with or without a context."""
+
+    memory: Any = None
+    # At exit, `__del__` can run after modules have been emptied.
+    _exiting, _kept = staticmethod(sys.is_finalizing), driver.kept
+
+    def __init__(self, context: Context, size: int) -> None:
+        self.context, self.size = context, size
+        context.call_with_pycuda(self._allocate)
+        self.address = int(self.memory)
+
+    def _allocate(self) -> None:
+        try:
+            self.memory = self.context.cuda.mem_alloc(min(self.size, 2**60))  # More would overflow the call.
+        except self.context.cuda.MemoryError:
+            raise OutOfMemoryError(self.context.shortage(self.size)) from None
+
+    def __del__(self) -> None:
+        if self.memory is None:
+            return
+        if not self._exiting() and self.context.is_alive():
+            self.context.call_with_pycuda(delattr, self, "memory")
+        else:
+            # It goes with the process, or went with its context, and then the address may be another's by now.
+            self._kept.append(self.memory)

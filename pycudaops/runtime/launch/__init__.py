@@ -1,0 +1,1 @@
+"""From compiled code to queued kernels: loaded modules, packed arguments and streams."""

@@ -1,0 +1,224 @@
+"""Checks launches against their kernels' signatures, and packs their arguments as the driver takes them."""
+
+import ctypes
+import operator
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pycudaops.core.elements import DType
+from pycudaops.core.errors import PlanError
+from pycudaops.core.geometry import VECTOR_BYTES
+from pycudaops.core.plan import Buffer, Launch, Limits, Scalar
+from pycudaops.runtime.compile.signature import CType, Signature
+
+_MAX_ARGUMENT_BYTES = 4096
+_CALLS_BEFORE_TUNING = 3
+
+_Hole = tuple[int, str, int, int]
+"""An argument that changes between calls: its offset and `struct` format, a value's slot, and what is added to that."""
+
+
+@lru_cache(maxsize=1024)
+def _can_point_to(element: CType | None, dtype: DType) -> bool:
+    """Bytes, vectors and structs may lie over anything, and unsigned integers over any elements of their size."""
+    if element is None or element.size == 1 or element.kind not in ("int", "uint", "float", "bfloat"):
+        return True
+    return element.size == dtype.itemsize if element.kind == "uint" else str(element) == dtype.name
+
+
+@lru_cache(maxsize=1024)
+def _has_layout(ctype: CType, dtype: DType, shape: tuple[int, ...] = ()) -> bool:
+    """Whether NumPy's bytes for `dtype` and `shape` are already those of `ctype`."""
+    if shape:
+        element = ctype.element if ctype.kind == "array" else None
+        return bool(element and shape[0] * element.size == ctype.size and _has_layout(element, dtype, shape[1:]))
+    if not dtype.fields:
+        return dtype.isnative and str(ctype) == dtype.name
+    return (dtype.itemsize, dtype.fields.keys()) == (ctype.size, ctype.fields.keys()) and all(
+        dtype.fields[name][1] == offset and _has_layout(member, dtype[name])
+        for name, (offset, member) in ctype.fields.items()
+    )
+
+
+def _refusal(name: str, value: object, rule: str, kind: type[Exception] = TypeError) -> Exception:
+    shown = "a NumPy array" if isinstance(value, np.ndarray) else value if isinstance(value, Buffer) else repr(value)
+    return kind(f"argument {name} is {shown}, but must be {rule}")
+
+
+def _require_names(what: str, given: Mapping[str, Any], expected: Sequence[str]) -> None:
+    unknown, missing = [name for name in given if name not in expected], [n for n in expected if n not in given]
+    if unknown or missing:
+        causes = [f"has no {', '.join(unknown)}"] * bool(unknown) + [f"also needs {', '.join(missing)}"] * bool(missing)
+        raise TypeError(f"{what} {', and '.join(causes)}. It takes {', '.join(expected) or 'nothing'}")
+
+
+class Packer:
+    """Lays out the arguments of one or more launches in `data`. `fill(values)` then writes a call's own among them."""
+
+    def __init__(self) -> None:
+        self.data = bytearray()
+        self._holes: list[_Hole] = []
+        self._calls = 0
+
+    def add(self, signature: Signature, arguments: Sequence[Any]) -> int:
+        """Append the arguments of a launch, and return where they start."""
+        start = len(self.data) + -len(self.data) % VECTOR_BYTES
+        self.data += bytes(start + signature.size - len(self.data))
+        for (name, ctype), offset, value in zip(signature.parameters, signature.offsets, arguments):  # noqa: B905
+            self._write(name, ctype, value, start + offset)
+        return start
+
+    def _write(self, name: str, ctype: CType, value: Any, offset: int) -> None:
+        """Each new shape passes all its arguments through here, so the usual ones come first."""
+        kind, given = ctype.kind, type(value)
+        if given is int and value in ctype.integers:
+            struct.pack_into(ctype.format, self.data, offset, value)
+        elif kind == "pointer":
+            if isinstance(value, Buffer):
+                if not _can_point_to(ctype.element, value.dtype):
+                    raise _refusal(name, value, f"an array of {ctype.element}")
+                self._holes.append((offset, "=Q", value.slot, value.offset))
+            elif value is not None:
+                raise _refusal(name, value, "one of the plan's arrays, or None")
+        elif given is Scalar and (ctype.format or (kind == "struct" and not ctype.fields)):
+            self._holes.append((offset, ctype.format or f"={ctype.size}s", value.slot, 0))
+        elif (
+            kind in ("struct", "array")
+            and given in (np.void, np.ndarray)
+            and _has_layout(ctype, value.dtype, value.shape)
+        ):
+            self.data[offset : offset + ctype.size] = value.tobytes()
+        elif kind == "struct":
+            self._write_struct(name, ctype, value, offset)
+        elif kind == "array":
+            self._write_array(name, ctype, value, offset)
+        elif kind in ("float", "bfloat"):
+            self._write_float(name, ctype, value, offset)
+        else:
+            self._write_integer(name, ctype, value, offset)
+
+    def _write_float(self, name: str, ctype: CType, value: Any, offset: int) -> None:
+        if not isinstance(value, float | Real):
+            raise _refusal(name, value, f"a {8 * ctype.size}-bit float")
+        if ctype.size == 2:
+            import ml_dtypes  # noqa: F401 (gives NumPy its bfloat16)
+
+            self.data[offset : offset + 2] = np.array(value, str(ctype)).tobytes()
+        else:  # C rounds what is too large to an infinity, and `struct` would refuse it.
+            number = (ctypes.c_float if ctype.size == 4 else ctypes.c_double)(float(value))
+            self.data[offset : offset + ctype.size] = bytes(number)
+
+    def _write_integer(self, name: str, ctype: CType, value: Any, offset: int) -> None:
+        bits, word = 8 * ctype.size, ctype.kind == "word"
+        if isinstance(value, np.ndarray) or not (hasattr(value, "__index__") or isinstance(value, np.bool_)):
+            raise _refusal(name, value, f"{'a device array or ' * (word and bits == 64)}a {bits}-bit integer")
+        number = int(value) if isinstance(value, np.bool_) else operator.index(value)
+        least, end = 0 if ctype.kind == "uint" else -(1 << bits - 1), 1 << bits - (ctype.kind == "int")
+        if not least <= number < end:
+            raise _refusal(name, value, f"an integer that fits in {f'{bits} bits' if word else ctype}", ValueError)
+        self.data[offset : offset + ctype.size] = (number % (1 << bits)).to_bytes(ctype.size, "little")
+
+    def _write_array(self, name: str, ctype: CType, value: Any, offset: int) -> None:
+        assert ctype.element
+        step = ctype.element.size
+        items = value.tolist() if isinstance(value, np.ndarray) else value
+        if not isinstance(items, tuple | list) or len(items) * step != ctype.size:
+            raise _refusal(name, value, f"a sequence of {ctype.size // step}")
+        if ctype.element.kind == "float" and step > 2 and set(map(type, items)) == {float}:  # A filter's many taps.
+            with np.errstate(over="ignore"):
+                self.data[offset : offset + ctype.size] = np.array(items, str(ctype.element)).tobytes()
+            return
+        for i, item in enumerate(items):
+            self._write(f"{name}[{i}]", ctype.element, item, offset + i * step)
+
+    def _write_struct(self, name: str, ctype: CType, value: Any, offset: int) -> None:
+        if not ctype.fields:
+            raw = value.tobytes() if isinstance(value, np.generic) else value
+            if not isinstance(raw, bytes) or len(raw) != ctype.size:
+                raise _refusal(name, value, f"{ctype.size} bytes, as a NumPy scalar, a record or `bytes`")
+            self.data[offset : offset + ctype.size] = raw
+            return
+        if isinstance(value, np.void) and value.dtype.names:
+            fields = dict(zip(value.dtype.names, value.item(), strict=True))
+        elif not isinstance(fields := value._asdict() if hasattr(value, "_asdict") else value, Mapping):
+            raise _refusal(name, value, f"a struct: a dict of {', '.join(ctype.fields)}")
+        if fields.keys() != ctype.fields.keys():
+            _require_names(f"the struct {name}", fields, list(ctype.fields))
+        for field, (place, member) in ctype.fields.items():
+            self._write(f"{name}.{field}", member, fields[field], offset + place)
+
+    def fill(self, values: tuple[Any, ...]) -> None:
+        """Many shapes are seen only once. For one that comes again, a faster function takes this method's place."""
+        self._calls += 1
+        if self._calls == _CALLS_BEFORE_TUNING and self._holes:
+            vars(self)["fill"] = self._tuned_fill()
+        for offset, code, slot, shift in self._holes:
+            struct.pack_into(code, self.data, offset, values[slot] + shift if shift else values[slot])
+
+    def _tuned_fill(self) -> Callable[[tuple[Any, ...]], object]:
+        """One `pack_into` writes all: the holes, and the constant stretches between them."""
+        data, layout, items, end = self.data, "=", list[bytes | tuple[int, int]](), 0
+        for offset, code, slot, shift in sorted(self._holes):
+            if offset > end:
+                layout += f"{offset - end}s"
+                items.append(bytes(data[end:offset]))
+            layout, end = layout + code[1:], offset + struct.calcsize(code)
+            items.append((slot, shift))
+        constants = tuple(dict.fromkeys(item for item in items if isinstance(item, bytes)))
+        shifted = list(dict.fromkeys((slot, shift) for _, _, slot, shift in self._holes if shift))
+        places = {item: i for i, item in enumerate((*constants, *shifted))}
+
+        def position(item: bytes | tuple[int, int]) -> int:
+            """Count in (constants, shifted addresses, values). The scratch space's slot counts from the end."""
+            return places[item] if item in places else item[0] + len(places) * (item[0] >= 0)
+
+        pack_into, positions = struct.Struct(layout).pack_into, list(map(position, items))
+        pick = operator.itemgetter(*positions) if len(items) > 1 else lambda given: (given[positions[0]],)
+        if not shifted:
+            return lambda values: pack_into(data, 0, *pick(constants + values))
+        return lambda values: pack_into(
+            data, 0, *pick((*constants, *[values[slot] + shift for slot, shift in shifted], *values))
+        )
+
+
+class Compiled(NamedTuple):
+    """What a launch must fit."""
+
+    signature: Signature
+    max_threads: int  # in a block. On a card, the kernel's registers also limit it.
+    static_shared_bytes: int
+
+
+def find_signature(signatures: Mapping[str, Signature], launch: Launch) -> Signature:
+    if launch.kernel not in signatures:
+        raise PlanError(launch.complaint(f'there is no such kernel. Its extern "C" kernels are {sorted(signatures)}'))
+    return signatures[launch.kernel]
+
+
+def pack_launch(packer: Packer, launch: Launch, kernel: Compiled, limits: Limits) -> int:
+    """Add `launch` to `packer`, or raise `PlanError` if the driver would refuse it or the kernel misread it."""
+    signature, (x, y, z), given = kernel.signature, launch.block, launch.arguments
+    try:
+        if x * y * z > kernel.max_threads:
+            raise ValueError(f"a block has {x * y * z} threads, but this kernel's limit is {kernel.max_threads}")
+        if (shared := launch.shared_bytes + kernel.static_shared_bytes) > limits.shared_bytes:
+            raise ValueError(f"a block has {shared} bytes of shared memory, but the limit is {limits.shared_bytes}")
+        if signature.size > _MAX_ARGUMENT_BYTES:
+            raise ValueError(f"its arguments take {signature.size} bytes, but the limit is {_MAX_ARGUMENT_BYTES}")
+        return packer.add(signature, [given[key] for key in _keys_in_order(signature, tuple(given))])
+    except (TypeError, ValueError) as error:
+        raise PlanError(launch.complaint(error)) from None
+
+
+@lru_cache(maxsize=1024)
+def _keys_in_order(signature: Signature, keys: tuple[str, ...]) -> list[str]:
+    """A trailing underscore lets a plan give an argument whose name Python or `launch` has taken."""
+    names = [name for name, _ in signature.parameters]
+    by_name = {key if key in names else key.removesuffix("_"): key for key in keys}
+    _require_names("the kernel", by_name, names)
+    return [by_name[name] for name in names]

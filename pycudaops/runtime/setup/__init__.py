@@ -1,0 +1,1 @@
+"""What `pycudaops info` and `pycudaops setup-gpu` do to this machine's installation."""

@@ -1,0 +1,1 @@
+"""Data and shapes that the declarations of several layers share."""

@@ -1,0 +1,1 @@
+"""The self-test, which compares kernels with their NumPy definitions."""

@@ -1,0 +1,1 @@
+"""What `pycudaops bench` measures."""
