@@ -14,7 +14,6 @@ from typing import Any
 
 from pycudaops import Argsort, GaussianPool, KernelRegistry, NearestUpsample
 from pycudaops.extend import Benchmark, Stopwatch
-from pycudaops.layers.image import ImageLayer
 from pycudaops.testing.cases.images import image_benchmarks
 from pycudaops.testing.checks.compare import generator_for
 from pycudaops.testing.checks.selftest import run_case
@@ -36,7 +35,7 @@ WINDOWS = [(2, 2), (3, 1), (3, 2), (5, 1), (7, 2), (6, 3), (9, 1), (9, 4)]
 SORTS = [(width, None) for width in (200, 256, 3000, 4096, 32768, 50257, 2**20)] + [(32768, 64), (50257, 50)]
 
 
-def rows_for(layer: ImageLayer[Any], count: int, channels: int, side: int, dtype: str) -> list[Benchmark]:
+def rows_for(layer: Any, count: int, channels: int, side: int, dtype: str) -> list[Benchmark]:
     return list(image_benchmarks(layer, "", (count, channels, side, side), dtype, lambda _: {}))
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pycudaops.extend import ArraySpec, Buffer
-from pycudaops.extend.interface import gradient_of, infer_results, interface_of
+from pycudaops.extend.derivatives import gradient_of
+from pycudaops.extend.interface import infer_results, interface_of
 from pycudaops.extend.planner import build_plan
 from pycudaops.testing.checks.compare import generator_for
 from pycudaops.testing.emulator import LIMITS, Emulator
@@ -14,8 +15,8 @@ from pycudaops.testing.emulator import LIMITS, Emulator
 def plan_of(op, *inputs):
     """`inputs` are (shape, dtype), or None."""
     specs = [given and ArraySpec(*given) for given in inputs]
-    specs += infer_results(op, specs)[: len(interface_of(type(op)).outs)]
-    return build_plan(op, [spec and Buffer(spec, slot) for slot, spec in enumerate(specs)], False, LIMITS)
+    specs += (inferred := infer_results(op, specs))[: len(interface_of(type(op)).outs)]
+    return build_plan(op, [spec and Buffer(spec, slot) for slot, spec in enumerate(specs)], inferred, False, LIMITS)
 
 
 def both_plans(layer, shape, dtype):

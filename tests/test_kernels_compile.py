@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 
-import pycudaops
 from pycudaops import Aggregate, GaussianPool, NearestUpsample, RadialMask
 from pycudaops.core.source import KERNEL_FOLDER, header_folders
 from pycudaops.extend import stopwatch
@@ -66,7 +65,7 @@ def test_plans_fit_cards_with_less_shared_memory(kilobytes):
             assert max(launch.shared_bytes for launch in plan.launches) <= kilobytes * 1024, plan
 
 
-FILES = sorted([*KERNEL_FOLDER.rglob("*.cu"), *Path(pycudaops.__file__).parent.glob("extend/*.cu")])
+FILES = sorted(KERNEL_FOLDER.rglob("*.cu"))
 
 
 @pytest.mark.slow

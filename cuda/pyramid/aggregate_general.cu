@@ -33,22 +33,42 @@ extern "C" __global__ void sum_weights(const float* __restrict__ weights, float*
     });
 }
 
+// Returns the weighted mean of the children of `cell`. value_of(child, winner) is what one of them adds.
+template <class ValueOf>
+__device__ __forceinline__ Accumulator mean_of_children(const Averaging& averaging, const T* lower, const Cell& cell,
+                                                        ValueOf value_of) {
+    const Level& level = averaging.level;
+    Accumulator sum = 0;
+    unsigned mask = 0;
+    for (int c = 0; c < 4; c++) {
+        const Cell child = level.child(cell, c);
+        if (!has_value(lower, level.lower, child)) continue;
+        mask |= 1 << c;
+        sum += averaging.weight(child) * value_of(child, find_winner<Nan::wins>(lower, level.lower, child));
+    }
+    return scaled(sum, averaging.factor(cell, mask));
+}
+
 extern "C" __global__ void aggregate_gather(const T* __restrict__ lower, const float* __restrict__ weights,
                                             T* __restrict__ upper, Accumulator norm,
                                             const __grid_constant__ Level level, const Axes axes) {
     const Averaging averaging{level, weights, norm};
+    const auto maximum = [](const Cell&, const Winner<Accumulator>& winner) { return winner.value; };
     axes.for_each([&](Index n, const Cell& cell) {
-        Accumulator sum = 0;
-        unsigned mask = 0;
-        for (int c = 0; c < 4; c++) {
-            const Cell child = level.child(cell, c);
-            if (!has_value(lower, level.lower, child)) continue;
-            mask |= 1 << c;
-            sum += averaging.weight(child) * find_winner<Nan::wins>(lower, level.lower, child).value;
-        }
-        sum = scaled(sum, averaging.factor(cell, mask));
-        upper[n] = T(POWER != 0 ? Accumulator(rectify(sum)) : sum);
+        const Accumulator mean = mean_of_children(averaging, lower, cell, maximum);
+        upper[n] = T(POWER != 0 ? Accumulator(rectify(mean)) : mean);
     });
+}
+
+// A small change in `lower` leaves each window's winner where it is, so only the changes at the winners count.
+extern "C" __global__ void aggregate_tangent(const T* __restrict__ dlower, const T* __restrict__ lower,
+                                             const float* __restrict__ weights, T* __restrict__ dupper,
+                                             Accumulator norm, const __grid_constant__ Level level, const Axes axes) {
+    const Averaging averaging{level, weights, norm};
+    const auto change = [&](const Cell& child, const Winner<Accumulator>& winner) {
+        return Accumulator(dlower[level.lower.offset(Cell{child.i, child.j, winner.y, winner.x})]);
+    };
+    axes.for_each([&](Index n, const Cell& cell) { dupper[n] = T(mean_of_children(averaging, lower, cell, change)); });
 }
 
 // If `wanted` is not null, this runs only where it is set.

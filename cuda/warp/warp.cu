@@ -9,6 +9,8 @@
 
 using T = ELEMENT;
 using Accumulator = AccumulatorOf<T>;
+using FlowElement = FLOW_ELEMENT;
+using Shift = AccumulatorOf<FlowElement>;  // A 16-bit flow is widened before its fraction is taken.
 constexpr int kBatch = BATCH;
 
 // Asking for more blocks than a multiprocessor holds is a warning.
@@ -60,10 +62,11 @@ struct Step {
     bool moves;
 
     // The fraction comes from the flow alone, so it is as exact in a large image as in a small one.
-    __device__ __forceinline__ Step(int start, float flow, int count) {
-        const float kept = fminf(fmaxf(flow, -float(LARGEST_FLOW)), LARGEST_FLOW);  // NaN becomes the least.
-        const float whole = floorf(kept);
-        first = start + int(whole), share = Accumulator(kept) - whole, moves = true;
+    __device__ __forceinline__ Step(int start, Shift flow, int count) {
+        const Shift kept = fmin(fmax(flow, -Shift(LARGEST_FLOW)), Shift(LARGEST_FLOW));  // NaN becomes the least.
+        const Shift whole = floor(kept);
+        using Widest = decltype(Accumulator() + Shift());
+        first = start + int(whole), share = Widest(kept) - whole, moves = true;
         if (REPLICATE && (first < 0 || (first == 0 && share == 0))) first = 0, share = 0, moves = false;
         if (REPLICATE && first >= count - 1) first = count - 1, share = 0, moves = false;
     }
@@ -86,7 +89,7 @@ struct Taps {
     }
 };
 
-__device__ __forceinline__ Taps taps_of(const Images& images, const Place& at, const float* flow, Offset pixel) {
+__device__ __forceinline__ Taps taps_of(const Images& images, const Place& at, const FlowElement* flow, Offset pixel) {
     return {images, Step(at.y, flow[at.flow(images, pixel, 1)], images.rows),
             Step(at.x, flow[at.flow(images, pixel, 0)], images.columns)};
 }
@@ -95,7 +98,7 @@ __device__ __forceinline__ Taps taps_of(const Images& images, const Place& at, c
 // A thread owns its share of one pixel's channels, in vectors of WIDTH. It loads kBatch of those before it uses any, so
 // that enough loads are in flight.
 extern "C" __global__ void __launch_bounds__(256, kBlocks)
-warp_forward(const T* __restrict__ x, const float* __restrict__ flow, T* __restrict__ y, Blend<T> blend,
+warp_forward(const T* __restrict__ x, const FlowElement* __restrict__ flow, T* __restrict__ y, Blend<T> blend,
              const __grid_constant__ Images images) {
     const Place at(images);
     const bool live = at.y < images.rows && at.x < images.columns;
@@ -149,13 +152,14 @@ warp_forward(const T* __restrict__ x, const float* __restrict__ flow, T* __restr
 }
 #else
 // A thread owns its share of one pixel's channels. `lanes` is a power of two up to 32. `sums` is dx, which starts at 0.
+// Without WANTS_DX or WANTS_DFLOW, that gradient's pointer is null, and the compiler drops the work that only it needs.
 //
 // Atomics are what takes the time. In smooth flow a pixel's right taps are the next pixel's left ones, so those are
 // added up first. With FEW_CHANNELS, the left taps then pass through shared memory, so that adjacent threads add to
 // adjacent elements.
 extern "C" __global__ void __launch_bounds__(256, kBlocks)
-warp_backward(const T* __restrict__ dy, const T* __restrict__ x, const float* __restrict__ flow,
-              Accumulator* __restrict__ sums, float* __restrict__ dflow, const __grid_constant__ Images images) {
+warp_backward(const T* __restrict__ dy, const T* __restrict__ x, const FlowElement* __restrict__ flow,
+              Accumulator* __restrict__ sums, FlowElement* __restrict__ dflow, const __grid_constant__ Images images) {
     const Place at(images);
     const int lanes = images.sharers(), lane = threadIdx.x % 32;
     const bool live = at.y < images.rows && at.x < images.columns;
@@ -185,6 +189,7 @@ warp_backward(const T* __restrict__ dy, const T* __restrict__ x, const float* __
         du += gradient * ((1 - taps.down.share) * (values[1] - values[0]) + taps.down.share * (values[3] - values[2]));
         dv += gradient *
               ((1 - taps.across.share) * (values[2] - values[0]) + taps.across.share * (values[3] - values[1]));
+        if (!WANTS_DX) continue;
 #pragma unroll
         for (int n = 0; n < 4; n += 2)
             if (const Accumulator given = from_left(parts[n + 1]); takes) parts[n] += given;
@@ -195,7 +200,7 @@ warp_backward(const T* __restrict__ dy, const T* __restrict__ x, const float* __
                 atomicAdd(sums + channel + taps.offset(n), parts[n]);
         }
     }
-    if (kStaged > 1) {
+    if (WANTS_DX && kStaged > 1) {
         __syncwarp();
 #pragma unroll
         for (int n = 0; n < 2 * kStaged; n++) {
@@ -207,10 +212,11 @@ warp_backward(const T* __restrict__ dy, const T* __restrict__ x, const float* __
         }
     }
 
+    if (!WANTS_DFLOW) return;
     for (int flip = lanes / 2; flip; flip /= 2) du += from_lane(du, flip), dv += from_lane(dv, flip);
     if (!live || at.lane) return;
-    dflow[at.flow(images, pixel, 0)] = taps.across.moves ? du : 0;
-    dflow[at.flow(images, pixel, 1)] = taps.down.moves ? dv : 0;
+    dflow[at.flow(images, pixel, 0)] = FlowElement(taps.across.moves ? du : 0);
+    dflow[at.flow(images, pixel, 1)] = FlowElement(taps.down.moves ? dv : 0);
 }
 
 // In these two, a thread owns WIDTH adjacent elements.

@@ -23,6 +23,9 @@ MAX_THREADS = 1024
 SCRATCH = -1
 """The slot of the scratch space, whose address is the last of a call's values."""
 
+SCRATCH_ALIGNMENT = 256
+"""Each array in the scratch space starts at a multiple of this many bytes, as the driver's allocations do."""
+
 
 class Limits(NamedTuple):
     """What differs between cards."""

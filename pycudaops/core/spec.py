@@ -11,7 +11,7 @@ from pycudaops.core.elements import FLOAT_TYPES, DType, Shape, is_float
 
 
 def surely(condition: object) -> bool:
-    """Whether a comparison of sizes is true, and was not made on the symbolic sizes of PyTorch's compiler.
+    """Whether a comparison of sizes is true, and was not made on the symbolic sizes of a framework's compiler.
 
     Branching on those would tie a compiled program to the answer. The check is made again when the program runs.
     """

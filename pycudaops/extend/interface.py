@@ -3,18 +3,17 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
-from itertools import repeat
-from typing import Any, NamedTuple
+from functools import cache, cached_property
+from typing import Any
 
-from pycudaops.core.elements import Shape
 from pycudaops.core.spec import ArraySpec
 from pycudaops.extend.definition import Definition
 
 REQUIRED = inspect.Parameter.empty
 
 
-class Interface(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Interface:
     inputs: tuple[str, ...]
     optional: frozenset[str]  # of the inputs
     results: tuple[str, ...]
@@ -22,18 +21,36 @@ class Interface(NamedTuple):
     scalars: Mapping[str, Any]  # with their defaults, or REQUIRED
     fields: tuple[str, ...]
 
-    @property
+    @cached_property
     def arrays(self) -> tuple[str, ...]:
         """The arrays of a call, as `plan` takes them."""
         return self.inputs + self.outs
 
+    @cached_property
+    def written(self) -> tuple[int, ...]:
+        """Where each result is among those."""
+        return tuple(map(self.arrays.index, self.results))
+
+    @cached_property
+    def roles(self) -> tuple[tuple[str, bool, bool], ...]:
+        """For each of those: what a caller calls it, whether it is written, and whether it may be None."""
+        outs = ["out"] if len(self.outs) == 1 else [f"out[{i}]" for i in range(len(self.outs))]
+        inputs = [(name, name in self.results, name in self.optional) for name in self.inputs]
+        return *inputs, *((name, True, len(outs) > 1) for name in outs)
+
     def bind_scalars(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        if unknown := given.keys() - self.scalars.keys():
-            raise TypeError(f"there is no argument {min(unknown)}")
         scalars = {**self.scalars, **given}
-        if missing := [name for name, value in scalars.items() if value is REQUIRED]:
+        if len(scalars) > len(self.scalars):
+            raise TypeError(f"there is no argument {min(given.keys() - self.scalars.keys())}")
+        if len(given) < len(scalars) and (missing := [name for name, value in scalars.items() if value is REQUIRED]):
             raise TypeError(f"the scalar {missing[0]} is missing")
         return scalars
+
+
+def _require_names(kind: type[Definition], member: str, allowed: Sequence[str]) -> None:
+    names = getattr(kind, member)
+    if not isinstance(names, tuple | list) or not set(names) <= set(allowed):
+        raise TypeError(f"{kind.__name__}.{member} is {names!r}, but must be a tuple of names from {tuple(allowed)}")
 
 
 def _read_interface(kind: type[Definition]) -> Interface:
@@ -42,17 +59,20 @@ def _read_interface(kind: type[Definition]) -> Interface:
         raise TypeError(f"{where} must be an Op under @dataclass(frozen=True), since its plans are kept")
     if missing := [method for method in ("infer", "reference", "plan") if not hasattr(kind, method)]:
         raise TypeError(f"{where} has no {' or '.join(missing)}, but every Op must")
-    _, *parameters = inspect.signature(kind.infer).parameters.values()
+    parameters, scalars = kind._parameters()
     if not parameters or any(parameter.kind != parameter.POSITIONAL_OR_KEYWORD for parameter in parameters):
-        raise TypeError(f"{where}.infer must have one plain parameter for each input, and at least one")
-    inputs = tuple(parameter.name for parameter in parameters)
-    reference = inspect.signature(kind.reference).parameters.values()
+        raise TypeError(f"{where} must have one plain parameter for each input, and at least one")
+    inputs, results = tuple(parameter.name for parameter in parameters), tuple(kind.results)
+    outs = tuple(name for name in results if name not in inputs)
+    _require_names(kind, "optional_results", allowed=outs)
+    _require_names(kind, "constant_results", allowed=results)
+    _require_names(kind, "unbatched_inputs", allowed=inputs[1:])
     return Interface(
         inputs,
         optional=frozenset(parameter.name for parameter in parameters[1:] if parameter.default is None),
-        results=kind.results,
-        outs=tuple(name for name in kind.results if name not in inputs),
-        scalars={each.name: each.default for each in reference if each.kind == each.KEYWORD_ONLY},
+        results=results,
+        outs=outs,
+        scalars={parameter.name: parameter.default for parameter in scalars},
         fields=tuple(field.name for field in dataclasses.fields(kind) if field.init),  # type: ignore[arg-type]
     )
 
@@ -60,38 +80,14 @@ def _read_interface(kind: type[Definition]) -> Interface:
 interface_of: Callable[..., Interface] = cache(_read_interface)
 
 
-def _read_gradient_interface(kind: type[Definition]) -> Interface | None:
-    """Return the interface of the gradient of `kind`, once it is known that `kind` has all that it asks for."""
-    if kind.gradient is None:
-        return None
-    forward, backward = interface_of(kind), interface_of(kind.gradient)
-    for wanted, offered in (
-        (backward.inputs[1:], forward.arrays),
-        (backward.scalars, forward.scalars),
-        (backward.fields, (*forward.fields, "input_shape")),
-    ):
-        if unknown := [name for name in wanted if name not in offered]:
-            raise TypeError(
-                f"{kind.gradient.__name__} takes {unknown[0]}, but as the gradient of {kind.__name__} "
-                f"it can take only {', '.join(offered) or 'what that has'}"
-            )
-    return backward
-
-
-gradient_interface: Callable[..., Interface | None] = cache(_read_gradient_interface)
-
-
-def gradient_of(op: Definition, input_shape: Sequence[int] | None) -> Definition:
-    assert op.gradient
-    shape: Shape | None = None if input_shape is None else tuple(input_shape)
-    fields = interface_of(op.gradient).fields
-    return op.gradient(**{name: shape if name == "input_shape" else getattr(op, name) for name in fields})
-
-
-def infer_results(op: Definition, inputs: Sequence[ArraySpec | None]) -> tuple[ArraySpec, ...]:
-    """Return what `op.infer` does, always as a tuple."""
+def infer_results(op: Definition, inputs: Sequence[ArraySpec | None]) -> tuple[Any, ...]:
+    """Return what `op.infer` does, always as a tuple. It holds a spec for each result, or None for one of several."""
     inferred = op.infer(*inputs)
-    results = tuple(inferred) if isinstance(inferred, (tuple, list)) else (inferred,)
-    if len(results) != len(op.results) or not all(map(isinstance, results, repeat(ArraySpec))):
-        raise TypeError(f"infer returned {inferred!r}, but must return an ArraySpec for each of {op.results}")
+    if isinstance(inferred, ArraySpec) and len(op.results) == 1:
+        return (inferred,)
+    results = tuple(inferred) if isinstance(inferred, tuple | list) else ()
+    present = [isinstance(result, ArraySpec) for result in results if result is not None]
+    if len(results) != len(op.results) or not present or not all(present):
+        name = type(op).__name__
+        raise TypeError(f"{name}.infer returned {inferred!r}, but must return an ArraySpec for each of {op.results}")
     return results

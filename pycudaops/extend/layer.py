@@ -1,20 +1,20 @@
 """`Layer`: an operator's hyperparameters, and what `bprop` needs from the last `fprop`."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Generic, TypeVar
 
 from pycudaops.core.arguments import Checker
+from pycudaops.core.bounded import BoundedCache
 from pycudaops.core.elements import Shape
-from pycudaops.core.errors import name_owner
+from pycudaops.core.errors import arguments_of, name_owner
 from pycudaops.core.hyperparameters import Hyperparameters
-from pycudaops.extend.caller import Caller
-from pycudaops.extend.interface import gradient_interface, gradient_of
+from pycudaops.core.spec import ArraySpec
+from pycudaops.extend.caller import KEPT_SHAPES, Caller, Owner
+from pycudaops.extend.derivatives import Unwanted, derivatives_of, gradient_of
 from pycudaops.extend.op import Op
 from pycudaops.runtime.arrays import view
 
 OpType = TypeVar("OpType", bound=Op)
-
-_KEPT_GRADIENTS = 256  # one for each shape of the input
 
 
 class Layer(Hyperparameters, Generic[OpType]):
@@ -28,15 +28,16 @@ class Layer(Hyperparameters, Generic[OpType]):
     def __init__(self, op: OpType) -> None:
         if not isinstance(op, Op):
             raise TypeError(f"{type(self).__name__}: op is {op!r}, but must be an instance of an Op")
-        self.op = op
-        self._forward, self._gradient = Caller(op, type(self).__name__), gradient_interface(type(op))
-        self._backward: dict[Shape | None, Caller] = {}
-        self._last = _LastCall()
+        self.op, self._owner, self._last = op, Owner(type(self).__name__), _LastCall()
+        self._derivatives = derivatives = derivatives_of(type(op))
+        self._forward = Caller(op, self._owner)
+        self._backward = BoundedCache[tuple[Shape | None, Unwanted], Caller](KEPT_SHAPES)
+        self._gradient_takes_shape = derivatives.gradient and "input_shape" in derivatives.gradient.fields
 
-        # The gradient takes some of a call's values, which are its inputs, results and scalars.
-        forward, backward = self._forward.interface, self._gradient
+        # Where each value that the gradient takes is among a call's inputs, results and scalars.
+        forward, ignored = derivatives.forward, getattr(op, "gradient_ignores", ())
         names = (*forward.inputs, *forward.results, *forward.scalars)
-        self._kept = {name: names.index(name) for name in (*backward.inputs[1:], *backward.scalars)} if backward else {}
+        self._kept = {name: names.index(name) for name in derivatives.kept if name not in ignored}
 
     def fprop(
         self,
@@ -48,46 +49,9 @@ class Layer(Hyperparameters, Generic[OpType]):
         **named: Any,
     ) -> Any:
         """Return `out = alpha * layer(*inputs) + beta * out`. With `inference`, nothing is kept for `bprop`."""
-        arrays, scalars = self._forward.bind(inputs, named)
-        return self._fprop(arrays, out, alpha, beta, inference, scalars)
-
-    def bprop(
-        self,
-        dy: Any,
-        *,
-        out: Any = None,
-        alpha: float = 1.0,
-        beta: float = 0.0,
-        input_shape: Shape | None = None,
-        **named: Any,
-    ) -> Any:
-        """Return `out = alpha * dx + beta * out`, where `dx` is the gradient with respect to the input.
-
-        What else the gradient takes is by default that of the last `fprop`, and can be given by name. The input's shape
-        comes from `input_shape`, else `out`, else the last `fprop`.
-        """
-        if self._gradient is None:
-            raise TypeError(f"{type(self).__name__}: there is no bprop, since {type(self.op).__name__} has no gradient")
-        if "input_shape" in self._gradient.fields:
-            first = out[0] if isinstance(out, tuple | list) and out else out
-            backward = self._backward_for(self._find_input_shape(input_shape, first, dy))
-        else:
-            backward = self._backward_for(self._given_shape(input_shape))
-        for name in self._kept:
-            if name not in named and (name not in self._gradient.optional or self._last.values):
-                named[name] = self._recall(name)
-        arrays, scalars = backward.bind((dy,), named)
-        return backward.call(arrays, out, alpha, beta, scalars)[0]
-
-    def _fprop(
-        self,
-        inputs: tuple[Any, ...],
-        out: Any,
-        alpha: float,
-        beta: float,
-        inference: bool,
-        scalars: tuple[Any, ...] = (),
-    ) -> Any:
+        scalars: tuple[Any, ...] = ()
+        if named or len(inputs) != self._forward.needs_no_binding:
+            inputs, scalars = self._forward.bind(inputs, named)
         results, input_shape = self._forward.call(inputs, out, alpha, beta, scalars)
         if not inference:
             self._last.input_shape = input_shape
@@ -96,44 +60,95 @@ class Layer(Hyperparameters, Generic[OpType]):
                 self._last.values = {name: values[position] for name, position in self._kept.items()}
         return out if type(out) is tuple else results
 
-    def _recall(self, name: str) -> Any:
-        """Return one of the values of the last `fprop`."""
-        if name not in self._last.values:
-            raise ValueError(f"{type(self).__name__}: bprop needs {name}: give {name}=, or call fprop first")
-        return self._last.values[name]
+    def bprop(
+        self,
+        dy: Any,
+        *more: Any,
+        out: Any = None,
+        alpha: float = 1.0,
+        beta: float = 0.0,
+        input_shape: Shape | None = None,
+        wanted: Collection[str] | None = None,
+        **named: Any,
+    ) -> Any:
+        """Return `out = alpha * dx + beta * out` for each input's gradient `dx`, given the gradients of the results.
 
-    def _backward_for(self, input_shape: Shape | None) -> Caller:
-        caller = self._backward.get(input_shape)
-        if caller is None:
-            if len(self._backward) >= _KEPT_GRADIENTS:
-                self._backward.clear()
-            gradient = gradient_of(self._forward.op, input_shape)
-            caller = self._backward[input_shape] = Caller(
-                gradient, type(self).__name__, input_shape, self._forward.loaded
-            )
-        return caller
+        What else the gradient op takes is by default that of the last `fprop`, and can be given by name. The first
+        input's shape comes from `input_shape`, else `out`, else the last `fprop`. With `wanted`, only the inputs that
+        it names get a gradient, and the others get None.
+        """
+        if self._gradient_takes_shape:
+            shape: Shape | None = self.find_input_shape(dy, out, input_shape)
+        else:
+            shape = None if input_shape is None else Checker(self).shape("input_shape", input_shape)
+        key = shape, () if wanted is None else self._unwanted(wanted)
+        backward = self._backward.get(key) or self._backward.keep(key, self._new_backward(*key))
+        if more:
+            self._name_gradients(more, named)
+        for name in self._kept:
+            if named.get(name) is None:
+                self._recall(name, named)
+        inputs, scalars = backward.bind((dy,), named) if named or backward.needs_no_binding != 1 else ((dy,), ())
+        return backward.call(inputs, out, alpha, beta, scalars)[0]
 
-    def _given_shape(self, input_shape: Any) -> Shape | None:
-        return None if input_shape is None else Checker(self).shape("input_shape", input_shape)
-
-    def _shape_of(self, array: Any, name: str) -> Shape:
-        try:
-            return view(array, name).traits.shape
-        except (ValueError, TypeError) as error:
-            name_owner(error, type(self).__name__)
-            raise
-
-    def _find_input_shape(self, input_shape: Any, out: Any, dy: Any) -> Shape:
+    def find_input_shape(self, dy: Any, out: Any = None, input_shape: Shape | None = None) -> Shape:
+        """Return the shape of the first input, as `bprop` finds it from these of its arguments."""
         if input_shape is not None:
             return Checker(self).shape("input_shape", input_shape)
-        return self._default_input_shape(dy) if out is None else self._shape_of(out, "out")
+        if type(out) in (tuple, list):
+            primals = self._derivatives.outgoing.values()
+            out = dict(zip(primals, out, strict=False)).get(self._derivatives.forward.inputs[0])
+        return self.default_input_shape(dy) if out is None else self.spec_of(out, "out").shape
 
-    def _default_input_shape(self, dy: Any) -> Shape:
+    def default_input_shape(self, dy: Any) -> Shape:
+        """Return that of the last `fprop`. A layer that can tell it from `dy` overrides this."""
         if self._last.input_shape is None:
             raise ValueError(
-                f"{type(self).__name__}: bprop needs the input's shape: give input_shape or out, or call fprop"
+                f"{self._owner.name}: bprop needs the input's shape: give input_shape or out, or call fprop"
             )
         return self._last.input_shape
+
+    def spec_of(self, array: Any, name: str) -> ArraySpec:
+        """Return the shape and type of an argument, whichever library's array it is."""
+        try:
+            traits = view(array, name).traits
+        except (ValueError, TypeError) as error:
+            name_owner(error, self._owner.name)
+            raise
+        return ArraySpec(traits.shape, traits.dtype, name)
+
+    def _unwanted(self, wanted: Collection[str]) -> Unwanted:
+        if not isinstance(wanted, tuple | list | set | frozenset):
+            raise TypeError(Checker(self).complaint("wanted", wanted, "a tuple of the names of inputs"))
+        with arguments_of(self._owner.name):
+            return self._derivatives.unwanted(wanted)
+
+    def _new_backward(self, input_shape: Shape | None, unwanted: Unwanted) -> Caller:
+        derivatives = self._derivatives
+        if derivatives.gradient is None:
+            raise TypeError(f"{self._owner.name}: there is no bprop, since {type(self.op).__name__} has no gradient")
+        leads = derivatives.outgoing[derivatives.gradient.results[0]] == derivatives.forward.inputs[0]
+        backward = gradient_of(self.op, input_shape)
+        return Caller(backward, self._owner, derivatives.gradient, unwanted, input_shape if leads else None)
+
+    def _name_gradients(self, more: tuple[Any, ...], named: dict[str, Any]) -> None:
+        _, *names = self._derivatives.incoming
+        if len(more) > len(names) or not named.keys().isdisjoint(names[: len(more)]):
+            raise TypeError(
+                f"{self._owner.name}: bprop takes the gradients {', '.join(self._derivatives.incoming)}, once each, "
+                f"but gets {1 + len(more)} by position. Give its other arguments by name"
+            )
+        named.update(zip(names, more, strict=False))
+
+    def _recall(self, name: str, named: dict[str, Any]) -> None:
+        """Put a value of the last `fprop` in `named`. An optional input that is given there as None stays out."""
+        assert self._derivatives.gradient
+        if name in self._derivatives.gradient.optional:
+            named.setdefault(name, self._last.values.get(name))
+        elif name in self._last.values:
+            named[name] = self._last.values[name]
+        else:
+            raise ValueError(f"{self._owner.name}: bprop needs {name}: give {name}=, or call fprop first")
 
 
 class _LastCall:

@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import Any
 
-from pycudaops.extend.caller import Caller
+from pycudaops.extend.caller import Caller, Owner
 from pycudaops.extend.definition import Definition
 
 
@@ -17,7 +17,7 @@ class Op(Definition):
 
     @cached_property
     def _caller(self) -> Caller:
-        return Caller(self, type(self).__name__, is_kept_by_op=True)
+        return Caller(self, Owner(type(self).__name__), is_kept_by_op=True)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_caller"}

@@ -12,15 +12,27 @@ from numpy.typing import DTypeLike
 from pycudaops.core import source as sources
 from pycudaops.core.arguments import Checker
 from pycudaops.core.bounded import BoundedCache
+from pycudaops.core.elements import bits_type, is_float
 from pycudaops.core.errors import PlanError
-from pycudaops.core.geometry import round_up
-from pycudaops.core.plan import MAX_BLOCK, MAX_THREADS, SCRATCH, Buffer, Launch, Limits, Plan, Scalar, as_dim3
+from pycudaops.core.geometry import ceil_div, needs_wide_index, round_up, vector_width
+from pycudaops.core.plan import (
+    MAX_BLOCK,
+    MAX_THREADS,
+    SCRATCH,
+    SCRATCH_ALIGNMENT,
+    Buffer,
+    Launch,
+    Limits,
+    Plan,
+    Scalar,
+    as_dim3,
+)
 from pycudaops.core.source import Source
 from pycudaops.core.spec import ArraySpec
 from pycudaops.extend.definition import Definition
 from pycudaops.extend.interface import infer_results, interface_of
 
-_SCRATCH_ALIGNMENT = 256  # as the driver's allocations have
+_COPY_THREADS = 256
 _NO_BLEND = {"alpha": 1.0, "beta": 0.0}
 _CHECK_LAUNCH = Checker("launch")
 
@@ -41,17 +53,44 @@ class _Draft:
         self.launches: list[Launch] = []
         self.in_use = self.peak = 0  # bytes of scratch
 
-    def add(self, op: Definition, buffers: Sequence[Buffer | None], scalars: Mapping[str, Any], blend: Any) -> None:
-        """Scratch is a stack: what `op` takes is free again for the operators after it."""
-        planner, before = Planner(self, scalars, blend), self.in_use
-        op.plan(planner, *buffers)
-        self.in_use = before
+    def add(
+        self,
+        op: Definition,
+        buffers: Sequence[Buffer | None],
+        inferred: Sequence[ArraySpec | None],
+        scalars: Mapping[str, Any],
+        blend: Any,
+    ) -> None:
+        """`buffers` are the inputs and then the results, of which any that is not wanted is None.
+
+        Scratch is a stack: what `op` takes is free again for the ops after it.
+        """
+        planner, before = Planner(self, scalars, blend), (self.in_use, self.peak, len(self.launches))
+        if len(inferred) == 1:
+            op.plan(planner, *buffers)
+        elif not blend:
+            op.plan(planner, *_with_scratch_for_unwanted(planner, op, buffers, inferred))
         if blend and not planner._blend_is_used:
-            code = op.plan.__code__
-            raise PlanError(
-                f"alpha and beta are given, but the plan at {code.co_filename}, line {code.co_firstlineno}, "
-                "passes p.blend to no kernel"
-            )
+            # The op cannot blend as it writes, so its results go to scratch space and are blended from there.
+            self.in_use, self.peak, self.launches[before[2] :] = *before[:2], []
+            count = len(buffers) - len(inferred)
+            parts = [out and planner.scratch(out.shape, out.dtype) for out in buffers[count:]]
+            self.add(op, [*buffers[:count], *parts], inferred, scalars, blend=None)
+            for part, out in zip(parts, buffers[count:], strict=True):
+                if part and out:
+                    planner.copy(part, out, blend=True)
+        self.in_use = before[0]
+
+
+def _with_scratch_for_unwanted(
+    p: "Planner", op: Definition, buffers: Sequence[Buffer | None], inferred: Sequence[ArraySpec | None]
+) -> list[Buffer | None]:
+    """A plan writes every result but those that it has declared optional, so the others need memory, wanted or not."""
+    filled, interface = list(buffers), interface_of(type(op))
+    for name, slot, spec in zip(interface.results, interface.written, inferred):  # noqa: B905
+        if filled[slot] is None and spec and name not in op.optional_results:
+            filled[slot] = p.scratch(spec.shape, spec.dtype)
+    return filled
 
 
 class Planner:
@@ -86,8 +125,8 @@ class Planner:
             buffer = Buffer(ArraySpec(sizes, dtype, "scratch"), SCRATCH, self._draft.in_use)
         except (TypeError, ValueError) as error:
             raise _blame_the_plan("asks for scratch", error) from None
-        self._draft.in_use += round_up(buffer.nbytes, _SCRATCH_ALIGNMENT)
-        self._draft.peak = max(self._draft.peak, self._draft.in_use, _SCRATCH_ALIGNMENT)  # Even nothing has an address.
+        self._draft.in_use += round_up(buffer.nbytes, SCRATCH_ALIGNMENT)
+        self._draft.peak = max(self._draft.peak, self._draft.in_use, SCRATCH_ALIGNMENT)  # Even nothing has an address.
         return buffer
 
     def source(
@@ -151,41 +190,76 @@ class Planner:
         self._draft.launches.append(Launch(code, kernel, blocks, threads, shared, arguments, origin))
 
     def call(self, op: Definition, /, *buffers: Buffer | None, blend: bool = False, **scalars: Any) -> None:
-        """Add the plan of `op`, given its inputs and then its results. With `blend`, it applies our alpha and beta."""
+        """Add the plan of `op`, given its inputs and then its results. With `blend`, it applies our alpha and beta.
+
+        One of several results may be None, if it is not wanted.
+        """
         try:
             interface = interface_of(type(op))
             if len(buffers) != len(interface.arrays):
                 raise TypeError(f"it gets {len(buffers)} arrays, but takes {', '.join(interface.arrays)}")
-            named: dict[str, Any] = dict(zip(interface.arrays, buffers, strict=True))
-            for name, buffer in named.items():
-                if isinstance(buffer, Buffer):
-                    named[name] = Buffer(buffer, buffer.slot, buffer.offset, buffer.alignment, name)
-                elif buffer is not None or name not in interface.optional:
+            named: list[Any] = []
+            for name, buffer, (_, _, is_optional) in zip(interface.arrays, buffers, interface.roles, strict=True):
+                if not (isinstance(buffer, Buffer) or (buffer is None and is_optional)):
                     raise TypeError(f"{name} is {buffer!r}, but must be one of the plan's arrays")
-            results = infer_results(op, [named[name] for name in interface.inputs])
-            for name, result in zip(interface.results, results, strict=True):
-                named[name].require_type(result.dtype)
-                named[name].require_shape(result.shape)
+                named.append(buffer and Buffer(buffer, buffer.slot, buffer.offset, buffer.alignment, name))
+            inferred = infer_results(op, named[: len(interface.inputs)])
+            for slot, spec in zip(interface.written, inferred, strict=True):
+                if named[slot] and not spec:
+                    raise TypeError(f"{named[slot].name} is an array, but must be None, as there is no such result")
+                if named[slot]:
+                    named[slot].require_type(spec.dtype)
+                    named[slot].require_shape(spec.shape)
+            if blend and interface.outs != interface.results:
+                raise TypeError("it updates an input in place, so it cannot blend")
             scalars = interface.bind_scalars(scalars)
         except (TypeError, ValueError) as error:
             raise _blame_the_plan(f"calls {type(op).__name__}", error) from None
         self._blend_is_used |= blend
-        if any(result.size for result in results):
-            self._draft.add(op, list(named.values()), scalars, self._blend if blend else None)
+        if any(named[slot] and named[slot].size for slot in interface.written):
+            self._draft.add(op, named, inferred, scalars, self._blend if blend else None)
+
+    def copy(self, source: Buffer, target: Buffer, *, blend: bool = False) -> None:
+        """Add a copy between arrays of one size, which may convert one floating type to another, or `blend`."""
+        converts = source.dtype != target.dtype or (blend and self.blends)
+        if source.size != target.size or (converts and not (is_float(source.dtype) and is_float(target.dtype))):
+            raise _blame_the_plan(f"copies {source} to {target}", "they must have one size, and one type or two floats")
+        width = min(vector_width(each.itemsize, each.alignment, each.size) for each in (source, target))
+        code = self.source(
+            "extend/copy.cu",
+            FROM=source.dtype if converts else bits_type(source.dtype),
+            TO=target.dtype if converts else bits_type(target.dtype),
+            CONVERTS=converts,
+            WIDTH=width,
+            BLEND=blend and self.blends,
+            WIDE_INDEX=needs_wide_index(source.size),
+        )
+        arguments = {"from": source, "to": target, "blend": self.blend if blend else _NO_BLEND, "count": source.size}
+        if blocks := ceil_div(source.size, _COPY_THREADS * width):
+            self.launch(code, "copy", grid=blocks, block=_COPY_THREADS, shared_bytes=0, **arguments)
+
+    def as_type(self, array: Buffer, dtype: DTypeLike) -> Buffer:
+        """Return `array` if it has that floating type, and otherwise a converted copy in scratch space."""
+        if array.dtype == dtype:
+            return array
+        self.copy(array, converted := self.scratch(array.shape, dtype))
+        return converted
 
 
-def build_plan(op: Definition, buffers: Sequence[Buffer | None], blends: bool, limits: Limits) -> Plan:
+def build_plan(
+    op: Definition, buffers: Sequence[Buffer | None], inferred: Sequence[ArraySpec | None], blends: bool, limits: Limits
+) -> Plan:
     """A call's values are the addresses of `buffers`, then alpha and beta, and then the operator's scalars."""
     first, draft = len(buffers), _Draft(limits)
     blend = {"alpha": Scalar("alpha", first), "beta": Scalar("beta", first + 1)} if blends else None
     scalars = {name: Scalar(name, slot) for slot, name in enumerate(interface_of(type(op)).scalars, first + 2)}
-    draft.add(op, buffers, scalars, blend)
+    draft.add(op, buffers, inferred, scalars, blend)
     return Plan(tuple(draft.launches), draft.peak)
 
 
 def bytes_needed(op: Definition, inputs: Sequence[ArraySpec], limits: Limits) -> int:
     """Return the device memory of a call's inputs, results and scratch, even if it is too large to launch."""
-    buffers = [Buffer(spec, slot) for slot, spec in enumerate((*inputs, *infer_results(op, inputs)))]
-    draft = _Draft(limits, sizing=True)
-    draft.add(op, buffers, interface_of(type(op)).scalars, None)
+    inferred, draft = infer_results(op, inputs), _Draft(limits, sizing=True)
+    buffers = [Buffer(spec, slot) for slot, spec in enumerate((*inputs, *inferred))]
+    draft.add(op, buffers, inferred, interface_of(type(op)).scalars, blend=None)
     return draft.peak + sum(buffer.nbytes for buffer in buffers)

@@ -28,7 +28,7 @@ class _EvictCache(Op):
         return zeros
 
     def plan(self, p: Planner, zeros: Buffer) -> None:
-        code, blocks = p.source("evict_cache.cu"), 16 * p.limits.multiprocessors
+        code, blocks = p.source("extend/evict_cache.cu"), 16 * p.limits.multiprocessors
         for _ in range(2):  # Twice, so that the device is still busy when the host has queued the work to be timed.
             p.launch(code, "evict_cache", grid=blocks, block=256, buffer=zeros, count=zeros.nbytes // 16)
 

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from itertools import product
 from math import prod
+from typing import Any
 
 import numpy as np
 
 from pycudaops.core.elements import Array, Shape
-from pycudaops.extend import ArraySpec, Buffer, Op, Planner, ceil_div
+from pycudaops.extend import ArraySpec, Buffer, Op, Pipeline, Planner, Stages, ceil_div
 from pycudaops.flow import grid
 from pycudaops.matching.correlation import Correlate
 from pycudaops.matching.descriptors import CutPatches, DescribePixels
@@ -18,14 +19,6 @@ _NEAR = 24  # the squared distance from a match at which its hint counts for a q
 _NOWHERE = -30_000  # the x of a match that is dropped, which is further than any other
 _SHARERS = 8  # threads that search for one cell
 _MACROS = {"SHARERS": _SHARERS, "ALIKE": _ALIKE, "FEWEST": _FEWEST, "NEAR": _NEAR, "NOWHERE": _NOWHERE}
-
-
-def _each_of(count: int, spec: ArraySpec) -> ArraySpec:
-    return ArraySpec((count, *spec.shape), spec.dtype)
-
-
-def _one_of(batch: ArraySpec) -> ArraySpec:
-    return ArraySpec(batch.shape[1:], batch.dtype)
 
 
 @dataclass(frozen=True)
@@ -47,28 +40,21 @@ class DescribeForHints(Op):
 
 
 @dataclass(frozen=True)
-class MatchForHints(Op):
-    """Gives `Correlate`'s indices and reciprocal tests for each pair. A device works in float16."""
+class MatchForHints(Pipeline):
+    """Gives `Correlate`'s indices and reciprocal tests for each pair."""
 
     results = ("pairs", "mutual")
 
-    def infer(self, a: ArraySpec, b: ArraySpec) -> tuple[ArraySpec, ...]:
-        cut = (CutPatches(dense, half=True).infer(_one_of(a)) for dense in (False, True))
-        return tuple(_each_of(a.shape[0], spec) for spec in Correlate().infer(*cut)[1:])
-
-    def reference(self, a: Array, b: Array) -> tuple[Array, ...]:
-        patches, positions = CutPatches(dense=False, half=False), CutPatches(dense=True, half=False)
-        found = [Correlate().reference(patches(first), positions(second)) for first, second in zip(a, b, strict=True)]
-        return tuple(map(np.stack, zip(*found, strict=True)))[1:]
-
-    def plan(self, p: Planner, a: Buffer, b: Buffer, pairs: Buffer, mutual: Buffer) -> None:
-        cuts = CutPatches(dense=False, half=True), CutPatches(dense=True, half=True)
-        patches, positions = (p.scratch(cut.infer(_one_of(a)).shape, np.float16) for cut in cuts)
-        scores = p.scratch(pairs.shape[1], np.float16)
+    def stages(self, run: Stages, a: Any, b: Any) -> tuple[Any, Any]:
+        half, found = not run.on_host, []  # Tensor cores need float16, and NumPy is far faster in float32.
         for n in range(a.shape[0]):
-            p.call(cuts[0], a[n], patches)
-            p.call(cuts[1], b[n], positions)
-            p.call(Correlate(small=True), patches, positions, scores, pairs[n], mutual[n])
+            patches, positions = (
+                run(CutPatches(dense=False, half=half), a[n]),
+                run(CutPatches(dense=True, half=half), b[n]),
+            )
+            found.append(run(Correlate(small=True), patches, positions))
+        _, pairs, mutual = zip(*found, strict=True)
+        return run.stack(pairs), run.stack(mutual)
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from itertools import count, product
 from typing import Any, NamedTuple
 
-from pycudaops.extend import Op, ceil_div
+from pycudaops.extend import Op, Stages, ceil_div
 from pycudaops.flow import fit, hints, refine, search, seeds
 from pycudaops.flow.describe import DescribeForSearch, Filter
 from pycudaops.flow.levels import MeasureBrightness, ToLevels
 from pycudaops.flow.overlap import CountOverlap
-from pycudaops.flow.stages import Run
 from pycudaops.matching.levels import level_0_shape
 from pycudaops.matching.search import MIN_SIDE
 
@@ -68,7 +67,7 @@ class Method:
                 return level, downscale
         return None
 
-    def describe(self, run: Run, images: Any, planar: bool) -> Description:
+    def describe(self, run: Stages, images: Any, planar: bool) -> Description:
         pixels = run(_SMOOTH, run(ToLevels(planar), images, run(MeasureBrightness(planar), images)))
         frame, scale = {("pixels", 0): pixels}, self._hint_scale
         for level in range(1, max(self._levels[0], scale[0] if scale else 1) + 1):
@@ -80,7 +79,7 @@ class Method:
             frame["for hints", scale[0]] = run(hints.DescribeForHints(scale[1]), frame["pixels", scale[0]])
         return frame
 
-    def compare(self, run: Run, a: Description, b: Description, write: Op) -> Any:
+    def compare(self, run: Stages, a: Description, b: Description, write: Op) -> Any:
         """Return what `write` makes of the flow and its counts of overlap."""
 
         def both(name: str, level: int) -> tuple[Any, Any]:
@@ -115,7 +114,7 @@ class Method:
             )
         return run(write, flow, run(CountOverlap(), *both("pixels", 1), flow))
 
-    def _fit(self, run: Run, matches: Any, priors: Any, guides: tuple[Any, Any]) -> Any:
+    def _fit(self, run: Stages, matches: Any, priors: Any, guides: tuple[Any, Any]) -> Any:
         fits = None
         for _ in range(self.effort.fits):
             moments, down, across, weights = run(fit.StartMoments(), matches, priors, *guides, fits)

@@ -3,8 +3,8 @@
 from math import comb
 from typing import Any
 
-from pycudaops.extend import Checker
-from pycudaops.layers.image import ROW_AXIS, ImageLayer
+from pycudaops.extend import Checker, Layer
+from pycudaops.layers.image import ROW_AXIS
 from pycudaops.layers.pooling import Pool, check_padding
 from pycudaops.layers.pooling.reference import AxisFilter
 
@@ -14,7 +14,7 @@ _MODES = {"reflect": "reflect", "replicate": "replicate", "zeros": "zeros"}
 _MODES |= {"constant": "zeros", "zero": "zeros", "refl": "reflect", "repl": "replicate"}  # timm's, antialiased-cnns'
 
 
-class BlurPool(ImageLayer[Pool]):
+class BlurPool(Layer[Pool]):
     def __init__(
         self,
         filt_size: int = 3,

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from pycudaops.extend import Checker
-from pycudaops.layers.image import ROW_AXIS, ImageLayer
+from pycudaops.extend import Checker, Layer
+from pycudaops.layers.image import ROW_AXIS
 from pycudaops.layers.pooling import Pool, check_padding
 from pycudaops.layers.pooling.reference import PADDING_MODES, AxisFilter
 
@@ -26,7 +26,7 @@ def gaussian_taps(window: int, sigma: float, mean: float, normalize: str | None)
     return tuple((np.sqrt(weights) if normalize == "l2" else weights).tolist())
 
 
-class GaussianPool(ImageLayer[Pool]):
+class GaussianPool(Layer[Pool]):
     """A strided, Gaussian-weighted sum over each window of each channel.
 
     `window`, `stride` (by default the window), `padding`, `sigma` and `mean` are each one number or a `(y, x)` pair.

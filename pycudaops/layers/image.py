@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pycudaops.core.elements import Shape
-from pycudaops.core.spec import ArraySpec
-from pycudaops.extend.layer import Layer, OpType
+from pycudaops.extend import ArraySpec
 
 ROW_AXIS = {"NCHW": 2, "NHWC": 1, "CHWN": 1}
 """For each layout, the axis of the rows. The columns follow it."""
@@ -59,20 +58,3 @@ def infer_gradient(dy: ArraySpec, input_shape: Shape, result_shape: Callable[[Ar
     dx = ArraySpec(input_shape, dy.dtype, "input_shape")
     dy.require_shape(result_shape(dx), origin=dx)
     return dx
-
-
-class ImageLayer(Layer[OpType]):
-    layout: str
-
-    def fprop(self, x: Any, *, out: Any = None, alpha: float = 1.0, beta: float = 0.0, inference: bool = False) -> Any:
-        """Return `out = alpha * layer(x) + beta * out`. With `inference`, nothing is kept for `bprop`."""
-        return self._fprop((x,), out, alpha, beta, inference)
-
-    def bprop(
-        self, dy: Any, *, out: Any = None, alpha: float = 1.0, beta: float = 0.0, input_shape: Shape | None = None
-    ) -> Any:
-        """Return `out = alpha * dx + beta * out`, where `dx` is the gradient with respect to the input.
-
-        The input's shape comes from `input_shape`, else `out`, else the last `fprop`.
-        """
-        return self._backward_for(self._find_input_shape(input_shape, out, dy)).call((dy,), out, alpha, beta)[0]

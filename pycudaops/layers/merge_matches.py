@@ -10,8 +10,7 @@ import numpy as np
 
 from pycudaops.core.elements import Array
 from pycudaops.core.errors import name_owner
-from pycudaops.extend import ArraySpec, Buffer, Checker, Layer, Op, Planner, ceil_div, divisor
-from pycudaops.runtime.arrays import on_device
+from pycudaops.extend import ArraySpec, Buffer, Checker, Layer, Op, Planner, ceil_div, divisor, on_device
 
 _FIELDS, _SCORE = 6, 4
 _THREADS = 128
@@ -102,7 +101,7 @@ def _entries(rot: Any) -> bytes:
 
 
 @lru_cache(maxsize=256)  # These checks take longer than the rest of a call.
-def _scalars(entries: bytes) -> tuple[float, ...]:
+def _scalars(entries: bytes) -> dict[str, Any]:
     """Return `Merge`'s scalars for a matrix from transformed to original coordinates."""
     rot = np.frombuffer(entries).reshape(3, 3)
     if not np.isfinite(rot).all():
@@ -112,7 +111,8 @@ def _scalars(entries: bytes) -> tuple[float, ...]:
         raise ValueError(f"the determinant of rot is {determinant}, but must be positive")
     if not np.allclose(rot[2], (0, 0, 1), atol=1e-6):
         raise ValueError(f"the last row of rot is {rot[2].tolist()}, but must be [0, 0, 1]")
-    return *(entry / determinant for entry in (e, -b, b * f - c * e, -d, a, c * d - a * f)), 64 * determinant
+    adjugate = {"a": e, "b": -b, "c": b * f - c * e, "d": -d, "e": a, "f": c * d - a * f}
+    return {name: entry / determinant for name, entry in adjugate.items()} | {"farthest": 64 * determinant}
 
 
 class MergeMatches(Layer[Merge]):
@@ -143,4 +143,4 @@ class MergeMatches(Layer[Merge]):
         except (ValueError, TypeError) as error:
             name_owner(error, type(self).__name__)
             raise
-        return self._forward.call((corres, merged), None, 1.0, 0.0, scalars)[0]
+        return super().fprop(corres, merged, **scalars)

@@ -6,21 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from pycudaops.core.elements import Array, Shape, bits_type
+from pycudaops.core.elements import Array, Shape
 from pycudaops.core.geometry import VECTOR_BYTES
 from pycudaops.extend import (
     ArraySpec,
     Buffer,
     Checker,
+    Layer,
     Op,
     Planner,
     accumulator_type,
+    bits_type,
     ceil_div,
     divisor,
     needs_wide_index,
     vector_width,
 )
-from pycudaops.layers.image import ROW_AXIS, ImageLayer, Images, infer_copies, infer_gradient, sides_of, with_sides
+from pycudaops.layers.image import ROW_AXIS, Images, infer_copies, infer_gradient, sides_of, with_sides
 
 _THREADS = 512
 _MAX_UNROLLED_SCALE = 16
@@ -32,6 +34,8 @@ class _Upsampling(Op):
 
     scale: tuple[int, int]
     layout: str
+
+    batch_axis = 0
 
     def big_shape(self, small: ArraySpec) -> Shape:
         rows, columns = sides_of(small, self.layout)
@@ -98,6 +102,7 @@ class SumBlocks(_Upsampling):
 class RepeatPixels(_Upsampling):
     gradient = SumBlocks
     linear = True
+    adapts_layout = True
 
     def infer(self, x: ArraySpec) -> ArraySpec:
         return infer_copies(x, result_shape=self.big_shape)
@@ -118,7 +123,7 @@ class RepeatPixels(_Upsampling):
         self.launch(p, x, y, backward=False, rows=rows, FLAT=images.inner == 1, WIDTH=width, PIECE=piece, REPEAT=repeat)
 
 
-class NearestUpsample(ImageLayer[RepeatPixels]):
+class NearestUpsample(Layer[RepeatPixels]):
     """Repeats each pixel: `y[i, j] = x[i // scale_y, j // scale_x]`, which is PyTorch's `nearest-exact`.
 
     `scale` is a positive whole number or a `(y, x)` pair. Without `alpha` and `beta`, `fprop` only copies, so it also
@@ -136,8 +141,8 @@ class NearestUpsample(ImageLayer[RepeatPixels]):
         self.scale = check.pair("scale", scale, check_whole)
         super().__init__(RepeatPixels(self.scale, layout))
 
-    def _default_input_shape(self, dy: Any) -> Shape:
-        if len(shape := self._shape_of(dy, "dy")) != 4:
+    def default_input_shape(self, dy: Any) -> Shape:
+        if len(shape := self.spec_of(dy, "dy").shape) != 4:
             raise ValueError(f"{type(self).__name__}: dy has shape {shape}, but must be 4-D ({self.layout})")
         _, rows, columns, _ = Images.of(shape, self.layout)
         if rows % self.scale[0] or columns % self.scale[1]:

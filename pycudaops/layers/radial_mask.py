@@ -1,11 +1,10 @@
 """Favours the scores near a target in each map of a volume."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from pycudaops.core.elements import Array, Shape
+from pycudaops.core.elements import Array
 from pycudaops.extend import (
     ArraySpec,
     Buffer,
@@ -33,15 +32,17 @@ class _Masking(Op):
     radius: float
     strength: float
 
+    batch_axis = 0
+
     def check(self, volume: ArraySpec, targets: ArraySpec) -> ArraySpec:
         volume.require_float()
         volume.require_axes(*AXES)
-        targets.require_type(np.float32)
+        targets.require_float()
         targets.require_shape((*volume.shape[:2], 2), origin=volume)
         return volume
 
     def reference(self, volume: Array, targets: Array) -> Array:
-        wide = accumulator_type(volume.dtype)
+        wide, targets = accumulator_type(volume.dtype), targets.astype(np.float32, copy=False)
         masked, radius_squared = volume.astype(wide), wide.type(self.radius * self.radius)
         y, x = np.arange(volume.shape[2], dtype=wide)[:, None], np.arange(volume.shape[3], dtype=wide)
         for rows in slabs(volume.shape):
@@ -70,7 +71,7 @@ class _Masking(Op):
             grid=ceil_div(volume.size, _THREADS * _VECTORS * width),
             block=_THREADS,
             in_=volume,
-            targets=targets,
+            targets=p.as_type(targets, np.float32),
             out=out,
             blend=p.blend,
             count=volume.size,
@@ -107,6 +108,9 @@ class RadialMask(Layer[Mask]):
     """Scales each score of a volume by its squared distance d2 from its map's target.
 
     Within `radius` the factor is `max(strength, 1)`, and beyond it `1 - min(strength, 1) * (1 - radius**2 / d2)`.
+
+    `fprop(corr, targets)` takes (H1, W1, 2) targets, which hold (x, y) for each patch. A map whose target has a NaN is
+    not scaled. `bprop(dy)` applies the same factors. In both, `out` may be the first argument.
     """
 
     def __init__(self, radius: float, *, strength: float = 1.0) -> None:
@@ -114,33 +118,3 @@ class RadialMask(Layer[Mask]):
         self.radius = check.magnitude("radius", radius)
         self.strength = check.magnitude("strength", strength)
         super().__init__(Mask(self.radius, self.strength))
-
-    def fprop(
-        self,
-        corr: Any,
-        targets: Any,
-        *,
-        out: Any = None,
-        alpha: float = 1.0,
-        beta: float = 0.0,
-        inference: bool = False,
-    ) -> Any:
-        """Return `out = alpha * masked + beta * out`. `out` may be `corr`.
-
-        `targets` is float32 (H1, W1, 2), holding (x, y) for each patch. A map whose target has a NaN is not scaled.
-        """
-        return self._fprop((corr, targets), out, alpha, beta, inference)
-
-    def bprop(
-        self,
-        dy: Any,
-        *,
-        targets: Any = None,
-        out: Any = None,
-        alpha: float = 1.0,
-        beta: float = 0.0,
-        input_shape: Shape | None = None,
-    ) -> Any:
-        """Apply the same factors to `dy`. `out` may be `dy`, and `targets` are by default those of the last `fprop`."""
-        inputs = dy, self._recall("targets") if targets is None else targets
-        return self._backward_for(self._given_shape(input_shape)).call(inputs, out, alpha, beta)[0]

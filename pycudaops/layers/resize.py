@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pycudaops.core.elements import Array, Shape, bits_type
+from pycudaops.core.elements import Array, Shape
 from pycudaops.core.geometry import VECTOR_BYTES
 from pycudaops.extend import (
     ArraySpec,
@@ -14,9 +14,11 @@ from pycudaops.extend import (
     Op,
     Planner,
     accumulator_type,
+    bits_type,
     ceil_div,
     divisor,
     needs_wide_index,
+    surely,
     vector_width,
 )
 from pycudaops.layers.image import ROW_AXIS, Images, infer_copies, infer_gradient, sides_of, with_sides
@@ -64,12 +66,15 @@ class _Resizing(Op):
     across: Side
     layout: str
 
+    batch_axis = 0
+
     def big_shape(self, small: ArraySpec) -> Shape:
         sides, big = sides_of(small, self.layout), (self.down.big, self.across.big)
-        if not all(0 < side <= limit <= MAX_SIDE for side, limit in zip(sides, big, strict=True)):
+        limits = zip(sides, big, strict=True)
+        if any(surely(side < 1) or surely(side > limit) or surely(limit > MAX_SIDE) for side, limit in limits):
             raise ValueError(f"{small.name} has sides {sides}, but they must be from 1 to {big}, and those up to 2^20")
         shape = with_sides(small.shape, self.layout, *big)
-        if Images.of(shape, self.layout).length > MAX_ROW:
+        if surely(Images.of(shape, self.layout).length > MAX_ROW):
             raise ValueError(f"the result has shape {shape}, but its rows must have at most 2^30 elements")
         return shape
 

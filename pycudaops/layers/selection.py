@@ -2,15 +2,28 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from pycudaops.core.elements import Array, Shape
-from pycudaops.extend import ArraySpec, Buffer, Checker, Op, Planner, ceil_div, divisor
-from pycudaops.extend.layer import Layer, OpType
-from pycudaops.runtime.arrays import to_host
+from pycudaops.core.errors import arguments_of
+from pycudaops.extend import (
+    ArraySpec,
+    Buffer,
+    Checker,
+    Layer,
+    Op,
+    Planner,
+    bits_type,
+    ceil_div,
+    divisor,
+    needs_wide_index,
+    to_host,
+)
+
+_Selecting = TypeVar("_Selecting", bound=Op)
 
 
 class Windows(NamedTuple):
@@ -82,15 +95,28 @@ class FindStrays(Op):
 _stray_finder = lru_cache(maxsize=256)(FindStrays)  # An operator keeps its compiled plans.
 
 
-class Selection(Layer[OpType], ABC):
-    @abstractmethod
-    def _index_rule(self, shape: Shape) -> tuple[Windows, str]:
-        """Return where indices into an input of `shape` may point, and the same in words."""
+def plan_gather(p: Planner, x: Buffer, indices: Buffer, picked: Buffer) -> None:
+    """Pick along the middle axis. `x` is (outer, width, inner), and the others are (outer, picks, inner)."""
+    (_, picks, inner), is_wide = indices.shape, needs_wide_index(x.size, picked.size)
+    p.launch(
+        p.source("argsort/gather.cu", RAW=bits_type(x.dtype), GIVEN_INDEX=indices.dtype, WIDE_INDEX=is_wide),
+        "gather",
+        grid=ceil_div(picked.size, 256),
+        block=256,
+        x=x,
+        indices=indices,
+        picked=picked,
+        count=picked.size,
+        width=x.shape[1],
+        picks=divisor(picks),
+        inner=divisor(inner),
+    )
 
-    def fprop(self, x: Any, *, out: tuple[Any, Any] | None = None, inference: bool = False) -> tuple[Any, Any]:
-        """Return the chosen values and their indices. With `inference`, nothing is kept for `bprop`."""
-        results: tuple[Any, Any] = self._fprop((x,), out, 1.0, 0.0, inference)
-        return results
+
+class Selection(Layer[_Selecting], ABC):
+    @abstractmethod
+    def _index_rule(self, dy: ArraySpec, indices: ArraySpec, input_shape: Shape) -> tuple[Windows, str]:
+        """Check the arguments of `bprop`. Return where its indices may point, and the same in words."""
 
     def bprop(
         self,
@@ -109,13 +135,12 @@ class Selection(Layer[OpType], ABC):
         range, which waits for the device; with `check=False` a stray one is skipped instead. The input's shape comes
         from `input_shape`, else `out`, else the last `fprop`; a full sort takes it from `dy` instead of the last.
         """
-        check = check if type(check) is bool else Checker(self).flag("check", check)
-        places = self._recall("indices") if indices is None else indices
-        shape = self._find_input_shape(input_shape, out, dy)
-        guard = partial(self._refuse_strays, indices, shape) if check and indices is not None else None
-        return self._backward_for(shape).call((dy, places), out, alpha, beta, (), guard)[0]
+        if (check if type(check) is bool else Checker(self).flag("check", check)) and indices is not None:
+            self._refuse_strays(dy, indices, self.find_input_shape(dy, out, input_shape))
+        return super().bprop(dy, indices=indices, out=out, alpha=alpha, beta=beta, input_shape=input_shape)
 
-    def _refuse_strays(self, indices: Any, shape: Shape) -> None:
-        windows, rule = self._index_rule(shape)
-        if (position := to_host(_stray_finder(windows)(indices)).max(initial=-1)) >= 0:
-            raise ValueError(f"indices holds {to_host(indices).flat[position]}, but each must be {rule}")
+    def _refuse_strays(self, dy: Any, indices: Any, input_shape: Shape) -> None:
+        with arguments_of(type(self).__name__):
+            windows, rule = self._index_rule(self.spec_of(dy, "dy"), self.spec_of(indices, "indices"), input_shape)
+            if (position := to_host(_stray_finder(windows)(indices)).max(initial=-1)) >= 0:
+                raise ValueError(f"indices holds {to_host(indices).flat[position]}, but each must be {rule}")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pycudaops.core.elements import Array, DType
+from pycudaops.core.elements import Array
 from pycudaops.core.source import Source
 from pycudaops.extend import (
     ArraySpec,
@@ -65,17 +65,23 @@ class _Warping(Op):
     padding_mode: str
     layout: str
 
+    batch_axis = 0
+
     def _sizes(self, images: ArraySpec | Array) -> tuple[int, ...]:
         return tuple(images.shape[self.layout.index(axis)] for axis in "NCHW")
 
     def _check(self, x: ArraySpec, flow: ArraySpec) -> None:
         x.require_float()
         x.require_axes(*self.layout)
-        flow.require_type(np.float32)
+        flow.require_float()
         flow.require_shape([2 if axis == "C" else size for axis, size in zip(self.layout, x.shape, strict=True)], x)
 
-    def _as_nhwc(self, array: Array, dtype: DType) -> Array:
-        return np.asarray(np.moveaxis(array, self.layout.index("C"), -1), dtype, order="C")
+    def _widened(self, flow: Array, *images: Array) -> list[Array]:
+        """Return the arrays as NHWC, in float32 unless the images or the flow are in float64."""
+        wide = np.promote_types(accumulator_type(flow.dtype), accumulator_type(images[0].dtype))
+        return [
+            np.asarray(np.moveaxis(array, self.layout.index("C"), -1), wide, order="C") for array in (flow, *images)
+        ]
 
     def _from_nhwc(self, array: Array) -> Array:
         return np.moveaxis(array, -1, self.layout.index("C"))
@@ -107,7 +113,7 @@ class _Warping(Op):
                 weight[..., None],
             )
 
-    def _source(self, p: Planner, x: Buffer, flow: Buffer, tuning: WarpTuning, backward: bool) -> Source:
+    def _source(self, p: Planner, x: Buffer, flow: Buffer, tuning: WarpTuning, **passes: Any) -> Source:
         _, channels, rows, columns = self._sizes(x)
         if max(rows, columns, channels) > _MAX_SIDE:
             raise ValueError(
@@ -116,7 +122,7 @@ class _Warping(Op):
         return p.source(
             "warp/warp.cu",
             ELEMENT=x.dtype,
-            BACKWARD=backward,
+            FLOW_ELEMENT=flow.dtype,
             REPLICATE=self.padding_mode == "replicate",
             PLANAR=self.layout == "NCHW",
             FEW_CHANNELS=channels if self.layout == "NHWC" and tuning.lanes == 1 and channels < _FEW_CHANNELS else 0,
@@ -126,6 +132,7 @@ class _Warping(Op):
             BLOCKS=tuning.blocks,
             BLEND=p.blends,
             WIDE_INDEX=needs_wide_index(2 * x.size, 2 * flow.size),
+            **passes,
         )
 
     def _geometry(self, x: Buffer, tuning: WarpTuning) -> dict[str, Any]:
@@ -147,7 +154,7 @@ class _Warping(Op):
 
 @dataclass(frozen=True)
 class SampleGradient(_Warping):
-    results = ("dx", "dflow")
+    results = optional_results = ("dx", "dflow")
 
     def infer(self, dy: ArraySpec, x: ArraySpec, flow: ArraySpec) -> tuple[ArraySpec, ArraySpec]:
         self._check(x, flow)
@@ -156,7 +163,7 @@ class SampleGradient(_Warping):
         return x, flow
 
     def reference(self, dy: Array, x: Array, flow: Array) -> tuple[Array, Array]:
-        gradients, images, motion = (self._as_nhwc(array, accumulator_type(x.dtype)) for array in (dy, x, flow))
+        motion, gradients, images = self._widened(flow, dy, x)
         (down, across), flat = self._steps(motion), (motion.size // 2, images.shape[3])
         dx, values = np.zeros_like(images), []
         for pixels, inside, weight in self._taps(down, across):
@@ -168,19 +175,16 @@ class SampleGradient(_Warping):
         dflow = np.stack([np.where(across.moves, du, 0), np.where(down.moves, dv, 0)], axis=-1)
         return self._from_nhwc(dx), self._from_nhwc(dflow)
 
-    def plan(self, p: Planner, dy: Buffer, x: Buffer, flow: Buffer, dx: Buffer, dflow: Buffer) -> None:
+    def plan(self, p: Planner, dy: Buffer, x: Buffer, flow: Buffer, dx: Buffer | None, dflow: Buffer | None) -> None:
         wide = accumulator_type(x.dtype)
-        sums = dx if wide == x.dtype else p.scratch(x.shape, wide)
-        width = vector_width(wide.itemsize, dx.alignment * wide.itemsize // x.itemsize, x.size)
+        sums = dx if dx is None or wide == x.dtype else p.scratch(x.shape, wide)
+        width = vector_width(wide.itemsize, dx.alignment * wide.itemsize // x.itemsize, x.size) if dx else 1
         tuning = backward_tuning(self._sizes(x)[1], self.layout == "NCHW", width, x.itemsize)
-        code = self._source(p, x, flow, tuning, backward=True)
-        flat: dict[str, Any] = {
-            "grid": max(ceil_div(x.size, 256 * width), 1),
-            "block": 256,
-            "sums": sums,
-            "count": x.size,
-        }
-        p.launch(code, "clear_sums", **flat)
+        code = self._source(p, x, flow, tuning, BACKWARD=True, WANTS_DX=dx is not None, WANTS_DFLOW=dflow is not None)
+        blocks = max(ceil_div(x.size, 256 * width), 1)
+        flat: dict[str, Any] = {"grid": blocks, "block": 256, "sums": sums, "count": x.size}
+        if dx:
+            p.launch(code, "clear_sums", **flat)
         p.launch(code, "warp_backward", dy=dy, x=x, flow=flow, sums=sums, dflow=dflow, **self._geometry(x, tuning))
         if sums is not dx:
             p.launch(code, "round_sums", dx=dx, **flat)
@@ -195,7 +199,7 @@ class Sample(_Warping):
         return x
 
     def reference(self, x: Array, flow: Array) -> Array:
-        images, motion = (self._as_nhwc(array, accumulator_type(x.dtype)) for array in (x, flow))
+        motion, images = self._widened(flow, x)
         flat, taps = images.reshape(-1, images.shape[3]), self._taps(*self._steps(motion))
         return self._from_nhwc(
             np.asarray(sum(weight * np.where(inside, flat[pixels], 0) for pixels, inside, weight in taps))
@@ -205,7 +209,7 @@ class Sample(_Warping):
         channels = self._sizes(x)[1]
         widest = vector_width(x.itemsize, min(x.alignment, y.alignment), channels)
         tuning = forward_tuning(channels, self.layout == "NCHW", widest, x.itemsize)
-        code = self._source(p, x, flow, tuning, backward=False)
+        code = self._source(p, x, flow, tuning, BACKWARD=False)
         p.launch(code, "warp_forward", x=x, flow=flow, y=y, blend=p.blend, **self._geometry(x, tuning))
 
 
@@ -213,6 +217,9 @@ class Warp(Layer[Sample]):
     """Samples `x` bilinearly at each pixel plus its flow, as PyTorch's `grid_sample` does with `align_corners=True`.
 
     Outside the image are "zeros", or with "replicate" the nearest pixel. `layout` is "NCHW" or "NHWC".
+
+    `fprop(x, flow)` takes u and v as two channels in the same layout, of any floating type. `bprop(dy)` returns
+    `(dx, dflow)`, of which the last bits of `dx` may vary.
     """
 
     def __init__(self, *, padding_mode: str = "zeros", layout: str = "NCHW") -> None:
@@ -220,14 +227,3 @@ class Warp(Layer[Sample]):
         self.padding_mode = check.choice("padding_mode", padding_mode, ("zeros", "replicate"))
         self.layout = check.choice("layout", layout, ("NCHW", "NHWC"))
         super().__init__(Sample(self.padding_mode, self.layout))
-
-    def fprop(
-        self, x: Any, flow: Any, *, out: Any = None, alpha: float = 1.0, beta: float = 0.0, inference: bool = False
-    ) -> Any:
-        """Return `out = alpha * warped + beta * out`. `flow` is float32 u and v, in the same layout."""
-        return self._fprop((x, flow), out, alpha, beta, inference)
-
-    def bprop(self, dy: Any, *, x: Any = None, flow: Any = None, out: Any = None) -> Any:
-        """Return `(dx, dflow)`. `x` and `flow` are by default the last `fprop`'s. The last bits of `dx` may vary."""
-        inputs = dy, self._recall("x") if x is None else x, self._recall("flow") if flow is None else flow
-        return self._backward_for(None).call(inputs, out)[0]

@@ -37,3 +37,9 @@ extern "C" __global__ void gate_backward(const double* dy, const double* x, cons
     const double inner = dy[i] * (1 - y[i] * y[i]) * sharpness;
     dx[i] = inner * g[i], dg[i] = inner * x[i];
 }
+
+extern "C" __global__ void combine(const double* x, const double* other, double* out, Blend<double> blend, double a,
+                                   double b, int count) {
+    const int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i < count) blend.write(out + i, a * x[i] + (other ? b * other[i] : 0));
+}

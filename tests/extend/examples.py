@@ -1,10 +1,10 @@
-"""A layer that is not linear, with two inputs and a scalar."""
+"""Layers as users write them. `Gate` is not linear, and has two inputs and a scalar."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from pycudaops.extend import Layer, Op, ceil_div
+from pycudaops.extend import Layer, Op, Pipeline, ceil_div
 
 MACROS = {"NEGATE": False, "SCALE": 1, "BLEND": False}
 
@@ -50,3 +50,67 @@ class Gate(Layer[GateForward]):
     def __init__(self, label=("a", 1)):
         self.label = label
         super().__init__(GateForward())
+
+
+@dataclass(frozen=True)
+class Combine(Op):
+    """`a * x + b * other`."""
+
+    def infer(self, x, other=None):
+        x.require_type(np.float64)
+        return x
+
+    def reference(self, x, other, *, a=1.0, b=1.0):
+        return a * x if other is None else a * x + b * other
+
+    def plan(self, p, x, other, out):
+        launch(p, "combine", x.size, x=x, other=other, out=out, blend=p.blend, a=p.scalar("a"), b=p.scalar("b"))
+
+
+@dataclass(frozen=True)
+class MultiplesBackward(Pipeline):
+    def stages(self, run, ddouble, dtriple):
+        return run(Combine(), ddouble, dtriple, a=2.0, b=3.0)
+
+
+@dataclass(frozen=True)
+class MultiplesForward(Pipeline):
+    results = ("double", "triple")
+    gradient = MultiplesBackward
+    linear = True
+    batch_axis = 0
+
+    def stages(self, run, x):
+        return run(Combine(), x, a=2.0), run(Combine(), x, a=3.0)
+
+
+class Multiples(Layer[MultiplesForward]):
+    def __init__(self):
+        super().__init__(MultiplesForward())
+
+
+@dataclass(frozen=True)
+class AffineBackward(Pipeline):
+    results = ("dx", "dbias")
+
+    def stages(self, run, dy, bias):  # `bias` has no default here, and may be None all the same.
+        return run(Combine(), dy, a=2.0), None if bias is None else dy
+
+
+@dataclass(frozen=True)
+class AffineForward(Op):
+    gradient = AffineBackward
+
+    def infer(self, x, bias=None):
+        return x
+
+    def reference(self, x, bias):
+        return Combine().reference(x, bias, a=2.0)
+
+    def plan(self, p, x, bias, out):
+        p.call(Combine(), x, bias, out, blend=True, a=2.0)
+
+
+class Affine(Layer[AffineForward]):
+    def __init__(self):
+        super().__init__(AffineForward())

@@ -127,9 +127,9 @@ def test_an_array_must_have_its_pointers_type(device):
         Planned(line)(device.upload(X.astype(np.float64)))
 
 
-def test_alpha_is_never_ignored(device):
-    with pytest.raises(pycudaops.Error, match=r"test_plans\.py, line \d+, passes p\.blend to no kernel"):
-        Planned(line)(device.upload(X), alpha=2)
+def test_a_plan_that_does_not_blend_is_blended_for_it(device):
+    out = Planned(line)(device.upload(X), out=device.upload(X), alpha=2, beta=-1)
+    np.testing.assert_array_equal(device.download(out), 2 * (2 * X + [10, 20] * 5) - X)
 
 
 def test_a_nested_call_is_checked(device):

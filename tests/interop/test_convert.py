@@ -4,44 +4,31 @@ import copy
 import importlib
 import importlib.util
 import pickle
-from math import comb
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional
 from torch.testing import assert_close
 
-from pycudaops.interop.torch import BlurPool, conversion, convert
+from pycudaops.interop.torch import conversion, convert
+from tests.interop.test_functions import uses_our_operator
 
-
-class StandIn(nn.Module):
-    def __init__(self, channels, filt_size, stride, saves_filter):
-        super().__init__()
-        self.channels, self.filt_size, self.stride = channels, filt_size, stride
-        taps = torch.tensor([comb(filt_size - 1, i) / 2 ** (filt_size - 1) for i in range(filt_size)])
-        self.register_buffer("filt", taps.outer(taps).repeat(channels or 1, 1, 1, 1), persistent=saves_filter)
-
-    def forward(self, x):
-        padded = self.pad(x) if hasattr(self, "pad") else functional.pad(x, self.padding, self.pad_mode)
-        return functional.conv2d(padded, self.filt.expand(x.shape[1], -1, -1, -1), None, self.stride, groups=x.shape[1])
+STUBS = Path(__file__).parents[1] / "stub"
+for name, path in (("timm.layers", "timm/layers.py"), ("antialiased_cnns", "antialiased_cnns.py")):
+    if not importlib.util.find_spec(name.split(".")[0]):
+        spec = importlib.util.spec_from_file_location(name, STUBS / path)
+        sys.modules[name] = sys.modules[name.split(".")[0]] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
 
 
 def timm_blur(channels, filt_size=3, stride=2, pad_mode="reflect"):
-    if importlib.util.find_spec("timm"):
-        return importlib.import_module("timm.layers").BlurPool2d(channels, filt_size, stride, pad_mode)
-    module = type("BlurPool2d", (StandIn,), {"__module__": "timm.layers"})(channels, filt_size, stride, False)
-    module.pad_mode, module.padding = pad_mode, [(filt_size + stride - 2) // 2] * 4
-    return module
+    return importlib.import_module("timm.layers").BlurPool2d(channels, filt_size, stride, pad_mode)
 
 
 def antialiased_blur(channels, filt_size=4, stride=2, pad_off=0):
-    if importlib.util.find_spec("antialiased_cnns"):
-        return importlib.import_module("antialiased_cnns").BlurPool(channels, "repl", filt_size, stride, pad_off)
-    module = type("BlurPool", (StandIn,), {"__module__": "antialiased_cnns"})(channels, filt_size, stride, True)
-    module.pad = nn.ReplicationPad2d([(filt_size - 1) // 2 + pad_off, filt_size // 2 + pad_off] * 2)
-    return module
+    return importlib.import_module("antialiased_cnns").BlurPool(channels, "repl", filt_size, stride, pad_off)
 
 
 ORIGINALS = {
@@ -56,12 +43,12 @@ ORIGINALS = {
 }
 
 
-@pytest.fixture(params=["small", "large"])
-def size(request, monkeypatch):
-    if request.param == "large":
-        monkeypatch.setattr(conversion, "_LEAST_UPSAMPLED", 0)
-        monkeypatch.setattr(conversion, "_LEAST_BLURRED", 0)
-        monkeypatch.setattr(conversion, "_LEAST_BLURRED_COMPILED", 0)
+@pytest.fixture
+def device(card, monkeypatch):
+    """Every tensor there is large enough for our kernels."""
+    for least in ("_LEAST_UPSAMPLED", "_LEAST_BLURRED", "_LEAST_BLURRED_COMPILED"):
+        monkeypatch.setattr(conversion, least, 0)
+    return card.device
 
 
 def output_and_gradient(model, x):
@@ -69,30 +56,78 @@ def output_and_gradient(model, x):
 
 
 @pytest.mark.parametrize("name", ORIGINALS)
-def test_results_and_checkpoints_stay_the_same(name, torch_device, size):
-    original = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Sequential(ORIGINALS[name]())).to(torch_device, torch.float64)
+@pytest.mark.slow
+def test_results_and_checkpoints_stay_the_same(name, device):
+    original = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Sequential(ORIGINALS[name]())).to(device, torch.float64)
     model = copy.deepcopy(original)
     assert convert(model) is model
-    assert type(model[1][0]).__module__.startswith("pycudaops")
-    x = torch.randn(2, 3, 13, 14, dtype=torch.float64, device=torch_device, requires_grad=True)
+    x = torch.randn(2, 3, 13, 14, dtype=torch.float64, device=device, requires_grad=True)
+    assert uses_our_operator(torch.no_grad()(lambda: model(x)))
     assert_close(output_and_gradient(model, x), output_and_gradient(original, x))
     assert_close(model.state_dict(), original.state_dict())
     assert not any(model.load_state_dict(original.state_dict()))
     assert not any(original.load_state_dict(model.state_dict()))
     assert_close(pickle.loads(pickle.dumps(model))(x), original(x))
-    with torch.autocast(torch_device, torch.bfloat16):
+    with torch.autocast(device, torch.bfloat16):
         for dtype in (torch.float32, torch.bfloat16):
-            given = torch.randn(2, 4, 9, 9, dtype=dtype, device=torch_device)
+            given = torch.randn(2, 4, 9, 9, dtype=dtype, device=device)
             assert model.float()[1](given).dtype == original.float()[1](given).dtype
 
 
-@pytest.mark.parametrize("name", [name for name in ORIGINALS if name.startswith(("timm", "anti"))])
-def test_blur_pool_with_the_converted_padding_is_the_original(name, torch_device):
-    original = ORIGINALS[name]().to(torch_device, torch.float64)
-    new = convert(original)
-    plain = BlurPool(None, new.filt_size, new.stride, new.pad_mode, padding=new.padding)
-    x = torch.randn(2, 4, 17, 12, dtype=torch.float64, device=torch_device, requires_grad=True)
-    assert_close(output_and_gradient(plain, x), output_and_gradient(original, x))
+@pytest.mark.parametrize("name", ORIGINALS)
+def test_small_tensors_are_left_to_the_original(name, card):
+    module, x = convert(ORIGINALS[name]()).to(card.device), torch.randn(2, 4, 9, 9, device=card.device)
+    assert not uses_our_operator(lambda: module(x))
+    assert_close(module(x), ORIGINALS[name]().to(card.device)(x))
+
+
+def test_a_model_that_was_built_on_meta_is_initialised_by_its_own_methods(device):
+    with torch.device("meta"):
+        module = convert(timm_blur(4))
+    module.to_empty(device=device).filt.fill_(7)
+    x = torch.randn(2, 4, 9, 9, device=device)
+    original = timm_blur(4).to(device)
+    assert isinstance(module, type(original))
+    assert not uses_our_operator(lambda: module(x))
+    module.init_non_persistent_buffers()
+    assert uses_our_operator(lambda: module(x))
+    assert_close(module(x), original(x))
+
+
+CHANGES = {
+    "the filter is written": lambda module: module.filt.mul_(1.001),
+    "the filter is replaced": lambda module: setattr(module, "filt", module.filt.flip(0) + 0.1),
+    "the filter is learned": lambda module: module.filt.requires_grad_(),
+    "a checkpoint has another": lambda module: module.load_state_dict({"filt": 2 * module.filt}),
+    "the stride": lambda module: setattr(module, "stride", 1),
+    "the padding": lambda module: setattr(module, "pad", nn.ZeroPad2d(1)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_later_changes_have_the_originals_effect(change, device):
+    original, module = (
+        antialiased_blur(4).to(device, torch.float64),
+        convert(antialiased_blur(4)).to(device, torch.float64),
+    )
+    x = torch.randn(2, 4, 13, 14, dtype=torch.float64, device=device)
+    assert uses_our_operator(lambda: module(inp=x))
+    for each in (original, module):
+        CHANGES[change](each)
+    assert_close(module(x), original(x))
+    assert module(x).requires_grad == original(x).requires_grad
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["timm", "antialiased", "upsample", "nearest 2d"])
+def test_scripts_and_traces_hold_pytorchs_operators_and_take_other_sizes(name, device):
+    original = nn.Sequential(ORIGINALS[name]()).to(device)
+    model, x, larger = convert(copy.deepcopy(original)), *(torch.randn(2, 4, n, n, device=device) for n in (8, 12))
+    for program in (torch.jit.script(model), torch.jit.trace(model, x)):
+        assert "pycudaops::" not in str(program.inlined_graph)
+        assert_close(program(larger), original(larger))
+    assert_close(torch.fx.symbolic_trace(model)(larger), original(larger))
+    assert uses_our_operator(lambda: model(x))
 
 
 def test_hooks_attributes_mode_and_sharing_are_kept():
@@ -112,20 +147,24 @@ def test_what_cannot_be_reproduced_is_left_alone():
     subclass = type("Mine", (nn.Upsample,), {})(scale_factor=2)
     others = [changed, patched, subclass, nn.Upsample(scale_factor=2, mode="bilinear"), timm_blur(4, 3, 2, "circular")]
     others += [antialiased_blur(4, pad_off=-2), antialiased_blur(4, 1)]
-    assert list(convert(nn.Sequential(*others))) == others
+    classes = list(map(type, others))
+    assert list(map(type, convert(nn.Sequential(*others)))) == classes
     with pytest.raises(TypeError, match="convert: model is a dict"):
         convert({})
 
 
 @pytest.mark.slow
-def test_a_converted_model_compiles(torch_device, size):
-    model = convert(nn.Sequential(timm_blur(3), nn.Upsample(scale_factor=2))).to(torch_device)
-    x = torch.randn(2, 3, 8, 8, device=torch_device, requires_grad=True)
+def test_a_converted_model_compiles(device):
+    model = convert(nn.Sequential(timm_blur(3), nn.Upsample(scale_factor=2))).to(device)
+    x = torch.randn(2, 3, 8, 8, device=device, requires_grad=True)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert_close(output_and_gradient(compiled, x), output_and_gradient(model, x))
+    model[0].filt.mul_(2)
+    assert_close(model(x), compiled(x))  # The eager call sees the change, and the compiled one then follows.
 
 
-def test_stored_converted_modules_open():
+@pytest.mark.slow
+def test_stored_converted_modules_open(device):
     """Never regenerate the file: add a new one."""
     stored = torch.load(Path(__file__).with_name("stored") / "converted-0.2.0.pt", weights_only=False)
     x = torch.randn(2, 4, 17, 18)
@@ -133,3 +172,4 @@ def test_stored_converted_modules_open():
     for name, module in stored.items():
         assert_close(module(x), (original := ORIGINALS[name]())(x))
         assert_close(module.state_dict(), original.state_dict())
+        assert_close(pickle.loads(pickle.dumps(module)).to(device)(x.to(device)).cpu(), original(x))

@@ -1,8 +1,10 @@
 """The functions that stand in for PyTorch's and torchvision's."""
 
+import importlib.util
 import random
 from functools import cache, partial
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -195,13 +197,19 @@ def test_repeated_calls_and_cuda_graphs(name, cuda):
     assert_close(y, original(x.double()).float())
 
 
-def test_ever_new_row_counts_and_ones_that_come_again(cuda):
-    rows = torch.randn(200, 37, device=cuda)
-    for count in [*range(1, 90), *[77] * 30]:
+def test_ever_new_row_counts_and_ones_that_come_again(card):
+    rows = torch.randn(200, 37, device=card.device)
+    for count in [*range(1, 30), *[27] * 30]:
         x = rows[count : 2 * count].requires_grad_(count % 3 == 0)
         same(found := ours.topk(x, 3), expected := torch.topk(x, 3))
         if x.requires_grad:
             same(*(torch.autograd.grad(each.values.square().sum(), x) for each in (found, expected)))
+    assert card.replayed.count((27, 3)) == 2 * 30
+
+
+def test_a_new_row_count_in_a_cuda_graph(cuda):
+    rows = torch.randn(200, 37, device=cuda)
+    ours.topk(rows, 3)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         found = ours.topk(rows[:100], 3)
     rows.normal_()
@@ -253,8 +261,94 @@ def test_bad_arguments_raise_what_pytorch_raises(call):
 def test_bad_blurs(error, message, arguments):
     with pytest.raises(error, match=message):
         ours.gaussian_blur(torch.rand(2, 3, 4), *arguments)
-    with pytest.raises(TypeError, match="must be a floating tensor"):
-        ours.gaussian_blur(torch.ones(2, 3, 4, dtype=torch.uint8), 3)
+
+
+def test_other_images_are_blurred_by_torchvision():
+    pixels = torch.randint(256, (3, 9, 8), dtype=torch.uint8)
+    if not importlib.util.find_spec("torchvision"):
+        with pytest.raises(TypeError, match="must be a floating tensor"):
+            ours.gaussian_blur(pixels, 3)
+        return
+    from torchvision import tv_tensors
+    from torchvision.transforms.v2 import functional as theirs
+
+    for image in (pixels, tv_tensors.Image(pixels.float()), theirs.to_pil_image(pixels)):
+        found, expected = (module.gaussian_blur(inpt=image, kernel_size=[3, 5]) for module in (ours, theirs))
+        assert type(found) is type(expected)
+        np.testing.assert_array_equal(found, expected)
+
+
+def test_sigma_gets_its_gradient(torch_device):
+    x = torch.rand(2, 3, 9, 8, dtype=torch.float64, device=torch_device)
+    sigmas = torch.tensor([0.8, 1.7], dtype=torch.float64, device=torch_device, requires_grad=True)
+    results = ours.gaussian_blur(x, [5, 3], list(sigmas)), convolved(x, (5, 3), sigmas)
+    assert_close(*((y, torch.autograd.grad(y.square().sum(), sigmas)) for y in results))
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@every_function
+def test_a_subclass_gets_what_the_original_gives(name):
+    function, original, x = make(name, "cpu")
+    found, expected = (each(x.as_subclass(Tagged)) for each in (function, original))
+    assert type(found) is Tagged
+    assert_close(found, expected)
+
+
+def test_numpy_names_and_integers_keep_ties_stable(torch_device):
+    x = torch.arange(600.0, device=torch_device).remainder(3).view(2, 300)
+    expected = torch.sort(x, stable=True, descending=True).indices
+    for k in (np.int64(50), np.uint8(50), torch.tensor(50)):
+        same(ours.topk(x, k, np.int32(1)).indices, expected[:, :50])
+    same(ours.topk(x=x.T, k=50, axis=0).indices.T, expected[:, :50])
+    same(ours.sort(x, axis=1, descending=True).indices, expected)
+    same(ours.argsort(x.as_subclass(Tagged), axis=np.int64(-1), descending=True), expected)
+    with pytest.raises(TypeError):
+        ours.sort(x, dim=0, axis=1)
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def exported(module, x, strict):
+    free = [{2: torch.export.Dim.DYNAMIC, 3: torch.export.Dim.DYNAMIC}]
+    return torch.export.export(module, (x,), dynamic_shapes=free, strict=strict).module()
+
+
+RECORDERS = {
+    "trace": torch.jit.trace,
+    "export": partial(exported, strict=False),
+    "strict export": partial(exported, strict=True),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("recorder", RECORDERS)
+@every_function
+def test_no_size_becomes_a_constant_of_a_recorded_program(name, recorder):
+    function, original, _ = make(name, "cpu")
+    program = RECORDERS[recorder](Calling(function), torch.randn(2, 3, 8, 8))
+    for x in (torch.randn(2, 3, 12, 14), torch.randn(2, 3, 90, 70)):
+        assert_close(program(x), original(x))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_compiles_them_to_pytorchs_own():
+    def program(x):
+        y = ours.interpolate(x, scale_factor=2.0)
+        return ours.sort(y)[0], ours.topk(y, 2)[0], y.gather(-1, ours.argsort(y))
+
+    x = torch.randn(1, 2, 3, 4)
+    same(torch.jit.script(program)(x), program(x))
 
 
 def test_out_is_filled():

@@ -15,32 +15,36 @@ class Everything(torch.nn.Module):
         self.parts = torch.nn.ModuleList(
             [
                 ours.GaussianPool((3, 4), (2, 1), ((2, 0), (1, 3)), sigma=1.3, mean=0.4, padding_mode="replicate"),
-                ours.GaussianPool(7, 1, 4, padding_mode="reflect", layout="NHWC"),
+                ours.GaussianPool(11, 1, 9, padding_mode="reflect", layout="NHWC"),
                 ours.BlurPool(3, 4, pad_mode="zeros"),
                 ours.NearestUpsample((2, 3)),
                 ours.Argsort(),
                 ours.Argsort(2, descending=True, axis=1, index_type="int64"),
                 ours.ChannelMaxPool(3, 2),
                 ours.convert(torch.nn.Upsample(scale_factor=2)),
+                ours.convert(torch.nn.Upsample((20, 24))),
             ]
         )
+        self.warps = torch.nn.ModuleList([ours.Warp(), ours.Warp(padding_mode="replicate")])
 
     def forward(self, x):
-        results = [part(x) for part in self.parts]
+        results = [part(x.movedim(1, 3) if "NHWC" in repr(part) else x) for part in self.parts]
         results += [self.parts[3](x.int()), self.parts[4](x > 0), tuple(ours.topk(x, 3, 2))]
-        results += [ours.interpolate(x, scale_factor=1.7), ours.gaussian_blur(x, [3, 5])]
+        results += [ours.interpolate(x, scale_factor=2), ours.interpolate(x, 24), ours.gaussian_blur(x, [3, 5])]
+        results += [warp(x, x[:, :2] / 3) for warp in self.warps]
         return tuple(tensor for result in results for tensor in (result if isinstance(result, tuple) else [result]))
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dynamo", [True, False])
-def test_export_with_a_dynamic_batch(dynamo, tmp_path):
+def test_export_with_a_free_batch_and_free_sides(dynamo, tmp_path):
     model, path = Everything().eval(), tmp_path / "model.onnx"
-    free = {"dynamic_shapes": [{0: "batch"}]} if dynamo else {"dynamic_axes": {"x": {0: "batch"}}}
+    axes = {0: "batch", 2: "rows", 3: "columns"}
+    free = {"dynamic_shapes": [axes]} if dynamo else {"dynamic_axes": {"x": axes}}
     torch.onnx.export(model, (torch.randn(2, 3, 9, 8),), path, input_names=["x"], dynamo=dynamo, **free)
     assert {node.domain for node in onnx.load(path).graph.node} == {""}
     session = onnxruntime.InferenceSession(path)
-    for batch in (1, 5):
-        x = torch.randn(batch, 3, 9, 8).mul(2).round()  # with ties
+    for shape in ((1, 3, 9, 8), (5, 3, 12, 12), (2, 3, 5, 6)):
+        x = torch.randn(shape).mul(2).round()  # with ties
         assert_close(tuple(map(torch.from_numpy, session.run(None, {"x": x.numpy()}))), model(x))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from pycudaops import Aggregate, Backtrack
 from pycudaops.extend import round_up
-from pycudaops.extend.interface import gradient_of
+from pycudaops.extend.derivatives import gradient_of
 from pycudaops.layers.pyramid import reference
 from pycudaops.layers.pyramid.level import Level
 from pycudaops.testing.checks.compare import compare, generator_for

@@ -1,250 +1,227 @@
-"""Derives two PyTorch operators from a layer's `Op`: `pycudaops::NAME` and `pycudaops::NAME_backward`.
+"""Derives the PyTorch operators of an `Op`: `pycudaops::NAME`, `NAME_backward`, and for some ops `NAME_tangent`.
 
-The first takes the op's inputs and scalars, and `settings`. The second takes those of its gradient, `settings` and the
-shape of the first input. Exported programs hold these names and arguments, so they never change. `settings` is the
-layer's hyperparameters as JSON: one string costs the dispatcher less than seven lists. The strides of a result never
-depend on those of the inputs.
+Each takes the inputs of its op, then its scalars, and then the settings. Exported programs hold these names and
+arguments, so they never change. The strides of a result follow from the settings, and never from those of an input.
 
-Where the op is linear in its first input, once a few tensors are fixed, the backward operator is the adjoint of that
-map. The two then give each other's derivatives, to any order. Otherwise there is only the first, in reverse mode.
+This only translates. What a gradient takes and gives, and how a batch runs, is in `pycudaops.extend`.
 """
 
-import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pycudaops.core.bounded import BoundedCache
+from pycudaops.core.elements import Shape
 from pycudaops.core.errors import arguments_of
-from pycudaops.core.spec import ArraySpec
-from pycudaops.extend import Op
-from pycudaops.extend.definition import Definition
-from pycudaops.extend.interface import Interface, gradient_interface, gradient_of, infer_results, interface_of
-from pycudaops.interop.torch.dispatch import Operator, Rules, batch_first
+from pycudaops.extend import ArraySpec, Op
+from pycudaops.extend.batching import Batch
+from pycudaops.extend.caller import KEPT_SHAPES, Caller
+from pycudaops.extend.derivatives import derivatives_of, gradient_of, tangent_of
+from pycudaops.extend.interface import Interface, infer_results
+from pycudaops.interop.torch.autograd import BackwardRules, Family, ForwardRules
+from pycudaops.interop.torch.dispatch import Operator, Rules
 from pycudaops.interop.torch.portable import PORTABLE
-from pycudaops.interop.torch.replay import Queue, queue_of
+from pycudaops.interop.torch.settings import NHWC, Request, Settings, SettingsFormat
+from pycudaops.runtime.arrays import view
 from pycudaops.runtime.arrays.torch import element_type, torch_type
 
-_KEPT_LAYERS = 256
+
+def is_channels_last(x: Tensor) -> bool:
+    strides = x.stride()
+    return len(strides) == 4 and strides[1] == 1 and strides[3] > 1
 
 
-def _as_tuple(results: Any) -> tuple[Tensor, ...]:
-    return results if isinstance(results, tuple) else (results,)
+def _to_nchw(y: Tensor) -> Tensor:
+    """Reorder the axes of a new NHWC result in place, since autograd forbids changing a result that is a view."""
+    return y.transpose_(1, 3).transpose_(2, 3)
 
 
-def map_results(function: Callable[..., Any], results: Any) -> Any:
-    return tuple(map(function, results)) if isinstance(results, tuple) else function(results)
+def _each(function: Callable[[Tensor], Any], tensors: Any) -> Any:
+    """Map one tensor, or a sequence of tensors and Nones."""
+    if isinstance(tensors, Tensor):
+        return function(tensors)
+    return tuple([None if tensor is None else function(tensor) for tensor in tensors])
 
 
-def _dense(tensor: Tensor | None) -> Any:
-    return tensor if tensor is None or tensor.is_cpu else tensor.contiguous()
+def _as_planned(tensors: Sequence[Any], is_channels_last: bool) -> Any:
+    return _each(lambda tensor: tensor.permute(NHWC), tensors) if is_channels_last else tensors
 
 
-def _tuples_for_lists(value: Any) -> Any:
-    return tuple(map(_tuples_for_lists, value)) if isinstance(value, list) else value
+class _Pass:
+    """What one operator does with its arguments, apart from derivatives. This class runs the forward op."""
 
+    def __init__(self, interface: Interface, settings_format: SettingsFormat) -> None:
+        self.interface, self.format = interface, settings_format
+        self.tensor_count, self.first_setting = len(interface.inputs), len(interface.inputs) + len(interface.scalars)
+        self.callers = BoundedCache[tuple[Any, ...], tuple[Caller, bool]](KEPT_SHAPES)
 
-def _schema(interface: Interface, first: str, last: str) -> str:
-    tensors = (f"Tensor{'?' * (name in interface.optional)} {name}" for name in interface.inputs[1:])
-    arguments = ", ".join([f"Tensor {first}", *tensors, *(f"Scalar {name}" for name in interface.scalars), last])
-    return f"({arguments}) -> ({', '.join(['Tensor'] * len(interface.results))})"
+    # What differs between the passes.
 
+    def read(self, settings: Settings, shape: Shape) -> Request:
+        return self.format.read_forward(settings, shape)
 
-def _fake_results(op: Definition, owner: str, tensors: Sequence[Any]) -> Any:
-    """Return empty results, by the op's own rule. Sizes may be symbolic."""
-    with arguments_of(owner):
-        named = zip(interface_of(type(op)).inputs, tensors, strict=True)
-        specs = [None if t is None else ArraySpec(t.shape, element_type(t, name), name) for name, t in named]
-        results = tuple(tensors[0].new_empty(r.shape, dtype=torch_type(r.dtype)) for r in infer_results(op, specs))
-    return results if len(results) > 1 else results[0]
+    def op(self, request: Request, shape: Shape) -> Op:
+        return request.op
 
+    def for_batch(self, settings: Settings, shape: Shape, request: Request, input_shape: Shape) -> Settings:
+        """Return the settings for another shape of the forward pass's first input."""
+        return settings
 
-class Binding:
-    """`forward` and `backward` are the two operators. A subclass may know a faster batching rule, or a linear map."""
+    def gradients(self, request: Request) -> list[str]:
+        """Return the forward inputs whose gradients this call computes."""
+        return []
 
-    has_linear_map = False
+    # The operator's rules.
 
-    def __init__(self, name: str, layer_class: type, op_class: type[Op]) -> None:
-        self._layer_class, self._layers = layer_class, dict[str, Any]()
-        self.interface, self._gradient = forward, backward = interface_of(op_class), gradient_interface(op_class)
-        self._tensor_count = len(forward.inputs)
-        self.differentiable = len(backward.results) if backward else 0  # The leading inputs have gradients.
-        if forward.outs != forward.results or (backward and backward.outs != backward.results):
-            raise TypeError(f"{layer_class.__name__} updates an input in place, which a PyTorch module cannot")
+    def schema(self, settings: str, first: str | None = None) -> str:
+        interface = self.interface
+        tensors = [f"Tensor{'?' * (name in interface.optional)} {name}" for name in interface.inputs[1:]]
+        scalars = [f"Scalar {name}" for name in interface.scalars]
+        arguments = ", ".join([f"Tensor {first or interface.inputs[0]}", *tensors, *scalars, settings])
+        return f"({arguments}) -> ({', '.join(['Tensor'] * len(interface.results))})"
 
-        rules = Rules(self._run, self._fake, self._batch, self._keep, self._reverse, self._tangent, self._queue)
-        if op_class in PORTABLE:
-            rules = rules._replace(portable=lambda x, settings: self.portable(self.layer(settings), x))
-        self.forward = Operator(name, _schema(forward, forward.inputs[0], "str settings"), rules)
-        if backward:
-            rules = Rules(
-                self._run_backward,
-                self._fake_backward,
-                self._batch_backward,
-                self._keep_backward,
-                self._reverse_backward,
-                self._tangent_backward,
-                self._queue_backward,
-            )
-            schema = _schema(backward, "dy", "str settings, SymInt[] input_shape")
-            self.backward = Operator(f"{name}_backward", schema, rules)
-            # Where each of the gradient's other inputs and scalars is, in the forward arguments and then results.
-            names = (*forward.inputs, *forward.scalars, "settings", *forward.results)
-            self._fixed = [names.index(name) for name in backward.inputs[1:]]
-            self._scalars = [names.index(name) for name in backward.scalars]
-            self._given = (*backward.inputs[1:], *backward.scalars)
-            if op_class.linear and self.differentiable == 1:
-                self.has_linear_map = {*forward.inputs[1:], *forward.scalars} <= set(self._given)
+    def _caller(self, arguments: tuple[Any, ...]) -> tuple[Caller, bool]:
+        """Return the caller, which keeps its plans, and whether it takes the tensors as NHWC."""
+        settings = arguments[self.first_setting :]
+        if type(settings[-1]) is list:  # The dispatcher hands a shape over as one.
+            settings = *settings[:-1], tuple(settings[-1])
+        key = settings, (shape := tuple(arguments[0].shape))
+        if found := self.callers.get(key):
+            return found
+        request = self.read(settings, shape)
+        caller = Caller(self.op(request, shape), request.owner, self.interface, request.unwanted)
+        return self.callers.keep(key, (caller, request.is_channels_last))
 
-    # What a subclass may replace.
+    def run(self, *arguments: Any) -> Any:
+        caller, is_channels_last = self._caller(arguments)
+        tensors = _each(Tensor.contiguous, _as_planned(arguments[: self.tensor_count], is_channels_last))
+        results = caller.call(tensors, None, 1.0, 0.0, arguments[self.tensor_count : self.first_setting])[0]
+        return _each(_to_nchw, results) if is_channels_last else results
 
-    def build(self, hyperparameters: dict[str, Any]) -> Any:
-        return self._layer_class(**hyperparameters)
+    def launched(self, *arguments: Any) -> tuple[Any, Any]:
+        """Return what `run` has just queued, and the traits of its tensors. It is None if `run` copied one of them."""
+        caller, is_channels_last = self._caller(arguments)
+        tensors = _as_planned(_each(Tensor.detach, arguments[: self.tensor_count]), is_channels_last)
+        if not all(tensor is None or tensor.is_contiguous() for tensor in tensors):
+            return None, ()
+        traits = _each(lambda tensor: view(tensor, "").traits, tensors)
+        return caller.known_queue(traits), traits
 
-    def run(self, layer: Any, tensors: Sequence[Any], scalars: tuple[Any, ...]) -> Any:
-        return layer._forward.call(tuple(map(_dense, tensors)), None, 1.0, 0.0, scalars)[0]
+    def fake(self, *arguments: Any) -> Any:
+        """Return empty results, by the op's own rule. Sizes may be symbolic."""
+        x = arguments[0]
+        request = self.read(arguments[self.first_setting :], tuple(x.shape))
+        named = zip(
+            self.interface.inputs, _as_planned(arguments[: self.tensor_count], request.is_channels_last), strict=True
+        )
+        with arguments_of(request.owner.name):
+            specs = [None if t is None else ArraySpec(t.shape, element_type(t, name), name) for name, t in named]
+            inferred = infer_results(self.op(request, tuple(x.shape)), specs)
+        results = tuple(
+            None if spec is None or name in request.unwanted else x.new_empty(spec.shape, dtype=torch_type(spec.dtype))
+            for name, spec in zip(self.interface.results, inferred, strict=True)
+        )
+        results = _each(_to_nchw, results) if request.is_channels_last else results
+        return results if len(results) > 1 else results[0]
 
-    def run_backward(self, layer: Any, tensors: Sequence[Any], scalars: tuple[Any, ...], shape: Sequence[int]) -> Any:
-        return layer._backward_for(tuple(shape)).call(tuple(map(_dense, tensors)), None, 1.0, 0.0, scalars)[0]
-
-    def queue(self, layer: Any, x: Tensor, input_shape: Sequence[int] | None) -> Queue:
-        """Return what `run` launches on `x` alone, or with `input_shape` what `run_backward` does, if that is known."""
-        return queue_of(layer._forward if input_shape is None else layer._backward_for(tuple(input_shape)), x)
-
-    def portable(self, layer: Any, x: Tensor) -> Any:
-        return PORTABLE[type(layer.op)](layer.op, x)
-
-    def fake(self, layer: Any, tensors: Sequence[Any]) -> Any:
-        return _fake_results(layer.op, type(layer).__name__, tensors)
-
-    def fake_backward(self, layer: Any, tensors: Sequence[Any], shape: Sequence[int]) -> Any:
-        return _fake_results(gradient_of(layer.op, shape), type(layer).__name__, tensors)
-
-    def fixed(self, settings: str, values: Sequence[Any]) -> list[Tensor | None]:
-        """Return the gradient's inputs after `dy`, given the forward arguments and then results."""
-        return [values[position] for position in self._fixed]
-
-    def linear(self, settings: str, x: Tensor, given: dict[str, Any]) -> Tensor:
-        """Return the linear map of `x`, by differentiable operators. `given` has the gradient's other arguments."""
-        names = (*self.interface.inputs[1:], *self.interface.scalars)
-        return _as_tuple(self.forward(x, *map(given.get, names), settings))[0]
-
-    def batched(self, layer: Any, call: Callable[..., Any], tensors: Sequence[Any], shape: Sequence[int]) -> Any:
-        """Return `call(tensors, shape)` for a batch that leads each tensor. `shape` is that of one first input."""
-        each = [
-            call([None if tensor is None else tensor[i] for tensor in tensors], shape) for i in range(len(tensors[0]))
+    def vmap(self, overload: Any, info: Any, axes: Sequence[int | None], *arguments: Any) -> tuple[Any, Any]:
+        tensors, scalars = arguments[: self.tensor_count], arguments[self.tensor_count : self.first_setting]
+        settings = arguments[self.first_setting :]
+        # One sample is checked by itself, since the batch's axis could pass for one that a sample lacks.
+        samples: list[Any] = [
+            t if t is None else t.new_empty([n for i, n in enumerate(t.shape) if i != axis], device="meta")
+            for t, axis in zip(tensors, axes, strict=False)
         ]
-        return tuple(map(torch.stack, zip(*each, strict=True))) if isinstance(each[0], tuple) else torch.stack(each)
+        self.fake(*samples, *scalars, *settings)
+        request = self.read(settings, shape := tuple(samples[0].shape))
 
-    # Layers, which keep their compiled plans.
+        def call(joined: Sequence[Any], input_shape: Shape) -> Sequence[Any]:
+            results = overload(*joined, *scalars, *self.for_batch(settings, shape, request, input_shape))
+            return results if isinstance(results, tuple) else [results]
 
-    def layer(self, settings: str) -> Any:
-        layer = self._layers.get(settings)
-        if layer is None:
-            if len(self._layers) >= _KEPT_LAYERS:
-                self._layers.clear()
-            hyperparameters = {name: _tuples_for_lists(value) for name, value in json.loads(settings).items()}
-            layer = self._layers[settings] = self.build(hyperparameters)
-        return layer
+        batch = Batch(torch, info.batch_size, shape if request.input_shape is None else request.input_shape)
+        arrays = list(zip(self.interface.inputs, tensors, axes, strict=False))
+        results = batch.run(call, request.op, arrays, self.gradients(request))
+        return (tuple(results), _each(lambda _: 0, results)) if len(results) > 1 else (results[0], 0)
 
-    def forget(self, settings: str) -> None:
-        self._layers.pop(settings, None)
-        for operator in (self.forward, self.backward) if self._gradient else (self.forward,):
-            operator.forget()
+    def portable(self, *arguments: Any) -> Any:
+        """Return the results by PyTorch's own operators, or None if the op is not written in those."""
+        request = self.read(arguments[self.first_setting :], tuple(arguments[0].shape))
+        if (function := PORTABLE.get(type(op := self.op(request, tuple(arguments[0].shape))))) is None:
+            return None
+        scalars = dict(zip(self.interface.scalars, arguments[self.tensor_count :], strict=False))
+        results = function(op, *_as_planned(arguments[: self.tensor_count], request.is_channels_last), **scalars)
+        return _each(lambda y: y.permute(0, 3, 1, 2), results) if request.is_channels_last else results
 
-    # The forward operator's rules. Its arguments are tensors, scalars and `settings`.
 
-    def _run(self, *arguments: Any) -> Any:
-        count = self._tensor_count
-        return self.run(self.layer(arguments[-1]), arguments[:count], arguments[count:-1])
+def _planned_shape(shape: Shape, request: Request) -> Shape:
+    return tuple(shape[axis] for axis in NHWC) if request.is_channels_last else shape
 
-    def _queue(self, x: Tensor, settings: str) -> Queue:
-        return self.queue(self.layer(settings), x, None)
 
-    def _fake(self, *arguments: Any) -> Any:
-        return self.fake(self.layer(arguments[-1]), arguments[: self._tensor_count])
+class _BackwardPass(_Pass):
+    def read(self, settings: Settings, shape: Shape) -> Request:
+        return self.format.read_backward(settings, shape)
 
-    def _batch(self, info: Any, axes: Sequence[int | None], *arguments: Any) -> tuple[Any, Any]:
-        tensors, rest = (
-            batch_first(info.batch_size, arguments[: self._tensor_count], axes),
-            arguments[self._tensor_count :],
+    def op(self, request: Request, shape: Shape) -> Op:
+        assert request.input_shape is not None
+        backward: Op = gradient_of(request.op, _planned_shape(request.input_shape, request))
+        return backward
+
+    def for_batch(self, settings: Settings, shape: Shape, request: Request, input_shape: Shape) -> Settings:
+        return self.format.to_backward(self.format.to_forward(settings, shape), input_shape, request.unwanted)
+
+    def gradients(self, request: Request) -> list[str]:
+        outgoing = derivatives_of(type(request.op)).outgoing
+        return [primal for name, primal in outgoing.items() if name not in request.unwanted]
+
+
+class _TangentPass(_Pass):
+    def op(self, request: Request, shape: Shape) -> Op:
+        tangent: Op = tangent_of(request.op, _planned_shape(shape, request))
+        return tangent
+
+
+class Binding(Family):
+    """The operators of one class of op. Errors begin with `owner`."""
+
+    def __init__(self, name: str, owner: str, op_class: type[Op], settings_format: SettingsFormat) -> None:
+        super().__init__(owner, op_class, settings_format)
+        forward, gradient, tangent = self.derivatives.forward, self.derivatives.gradient, self.derivatives.tangent
+        if any(interface and interface.outs != interface.results for interface in (forward, gradient, tangent)):
+            raise TypeError(f"{owner} updates an input in place, which a PyTorch module cannot")
+        self._passes: list[tuple[_Pass, Operator]] = []
+
+        schema = (rules := _Pass(forward, settings_format)).schema(settings_format.forward_schema)
+        self.forward = self.backward = self._register(name, schema, rules, ForwardRules(self, forward))
+        if gradient and settings_format.backward_schema:
+            # Whatever the op calls its first gradient, the operator calls it `dy`, unless that names another input.
+            rules, first = _BackwardPass(gradient, settings_format), None if "dy" in gradient.inputs else "dy"
+            schema = rules.schema(settings_format.backward_schema, first)
+            self.backward = self._register(f"{name}_backward", schema, rules, BackwardRules(self, gradient))
+        if tangent:
+            schema = (rules := _TangentPass(tangent, settings_format)).schema(settings_format.forward_schema)
+            self.tangent = self._register(
+                f"{name}_tangent", schema, rules, ForwardRules(self, tangent, is_tangent=True)
+            )
+
+    def _register(self, name: str, schema: str, each: _Pass, derivatives: ForwardRules | BackwardRules) -> Operator:
+        rules = Rules(
+            run=each.run,
+            launched=each.launched,
+            fake=each.fake,
+            vmap=each.vmap,
+            portable=each.portable,
+            keep=derivatives.keep,
+            reverse=derivatives.reverse,
+            jvp=derivatives.jvp,
         )
-        # One sample is checked, since a batch can hide a missing axis.
-        self._fake(*(None if t is None else t.new_empty(t.shape[1:], device="meta") for t in tensors), *rest)
-        results = self.batched(
-            self.layer(rest[-1]),
-            lambda tensors, _: self.forward.overload(*tensors, *rest),
-            tensors,
-            tensors[0].shape[1:],
-        )
-        return results, map_results(lambda _: 0, results)
+        self._passes.append((each, operator := Operator(name, schema, rules, each.tensor_count, each.first_setting)))
+        return operator
 
-    def _keep(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        results = _as_tuple(output)
-        ctx.settings, ctx.input_shape = inputs[-1], tuple(inputs[0].shape)
-        ctx.constants = (None,) * (len(inputs) - self.differentiable)
-        if not self._gradient:
-            ctx.mark_non_differentiable(*results)
-            return
-        if len(results) > 1:
-            ctx.mark_non_differentiable(*results[1:])
-        ctx.scalars = [inputs[position] for position in self._scalars] if self._scalars else ()
-        if self._fixed:
-            fixed = self.fixed(ctx.settings, (*inputs, *results))
-            ctx.save_for_backward(*fixed)
-            ctx.save_for_forward(*fixed)
-
-    def _reverse(self, ctx: Any, dy: Tensor, *_: Any) -> tuple[Any, ...]:
-        gradients = self.backward(dy, *ctx.saved_tensors, *ctx.scalars, ctx.settings, ctx.input_shape)
-        return gradients + ctx.constants if type(gradients) is tuple else (gradients, *ctx.constants)
-
-    def _tangent(self, ctx: Any, tangent: Tensor, *_: Any) -> Any:
-        result, others = self._linear_map(ctx, tangent), len(self.interface.results) - 1
-        return (result, *[None] * others) if others else result
-
-    def _linear_map(self, ctx: Any, x: Tensor) -> Tensor:
-        self._require_linear_map()
-        return self.linear(ctx.settings, x, dict(zip(self._given, (*ctx.saved_tensors, *ctx.scalars), strict=True)))
-
-    def _require_linear_map(self) -> None:
-        if not self.has_linear_map:
-            name = self._layer_class.__name__
-            raise NotImplementedError(f"{name}: forward mode and second derivatives need an Op that is `linear`")
-
-    # The backward operator's rules. Its arguments are `dy`, the fixed tensors, scalars, `settings` and `input_shape`.
-
-    def _run_backward(self, *arguments: Any) -> Any:
-        count = 1 + len(self._fixed)
-        return self.run_backward(self.layer(arguments[-2]), arguments[:count], arguments[count:-2], arguments[-1])
-
-    def _queue_backward(self, dy: Tensor, settings: str, input_shape: Sequence[int]) -> Queue:
-        return self.queue(self.layer(settings), dy, input_shape)
-
-    def _fake_backward(self, *arguments: Any) -> Any:
-        return self.fake_backward(self.layer(arguments[-2]), arguments[: 1 + len(self._fixed)], arguments[-1])
-
-    def _batch_backward(self, info: Any, axes: Sequence[int | None], *arguments: Any) -> tuple[Any, Any]:
-        count = 1 + len(self._fixed)
-        results = self.batched(
-            self.layer(arguments[-2]),
-            lambda tensors, shape: self.backward.overload(*tensors, *arguments[count:-1], shape),
-            batch_first(info.batch_size, arguments[:count], axes),
-            arguments[-1],
-        )
-        return results, map_results(lambda _: 0, results)
-
-    def _keep_backward(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        count = 1 + len(self._fixed)
-        *ctx.scalars, ctx.settings, shape = inputs[count:]
-        ctx.input_shape = tuple(shape)
-        ctx.constants = (None,) * (len(inputs) - 1)
-        ctx.save_for_backward(*inputs[1:count])
-        ctx.save_for_forward(*inputs[1:count])
-
-    def _reverse_backward(self, ctx: Any, ddx: Tensor, *_: Any) -> tuple[Any, ...]:
-        return self._linear_map(ctx, ddx), *ctx.constants
-
-    def _tangent_backward(self, ctx: Any, tangent: Tensor, *_: Any) -> Any:
-        self._require_linear_map()
-        return self.backward(tangent, *ctx.saved_tensors, *ctx.scalars, ctx.settings, ctx.input_shape)
+    def forget(self) -> None:
+        """Drop every plan, so that the next call sees edits to the kernels."""
+        for each, operator in self._passes:
+            each.callers.clear()
+            operator.replays.clear()

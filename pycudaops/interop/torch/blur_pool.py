@@ -1,16 +1,17 @@
 """`BlurPool`, whose arguments and checkpoints are those of other libraries' modules."""
 
+from math import comb
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pycudaops.extend import Checker
-from pycudaops.interop.torch.modules import ImageModule, bind
+from pycudaops.interop.torch.modules import LayerBinding, LayerModule
 from pycudaops.layers import blur_pool
 
 
-class BlurPool(ImageModule):
+class BlurPool(LayerModule):
     """The anti-aliased downsampling of antialiased-cnns and timm: a binomial blur, and then a stride.
 
     `padding` is given as `GaussianPool`'s is, and is by default `(filt_size - 1) // 2` before and `filt_size // 2`
@@ -19,7 +20,7 @@ class BlurPool(ImageModule):
     """
 
     __module__ = "pycudaops.interop.torch"  # Pickles name it there.
-    _layer_class, _binding = blur_pool.BlurPool, bind(blur_pool.BlurPool)
+    _layer_class, _binding = blur_pool.BlurPool, LayerBinding(blur_pool.BlurPool)
 
     filt_size: int
     stride: int
@@ -40,21 +41,32 @@ class BlurPool(ImageModule):
         super().__init__(blur_pool.BlurPool(filt_size, stride, pad_mode, padding=padding))
         self.channels = None if channels is None else Checker(self).integer("channels", channels)
 
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self._call_operator(x)
+        return y
+
     def extra_repr(self) -> str:
         shown = ("channels", "filt_size", "stride", "pad_mode", *["padding"] * (self.padding is not None))
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         # PyTorch hands over a copy of the checkpoint's dictionary, and the list of errors last.
-        if (filt := state_dict.get(prefix + "filt")) is not None and not self._is_own(filt):
+        if (filt := state_dict.get(prefix + "filt")) is not None and not self.is_own_filter(filt, torch.bfloat16):
             others[-1].append(f"{prefix}filt, of shape {tuple(filt.shape)}, is not the filter of {self}")
-        if "filt" not in self._buffers.keys() - self._non_persistent_buffers_set:
-            state_dict.pop(prefix + "filt", None)
+        state_dict.pop(prefix + "filt", None)
         super()._load_from_state_dict(state_dict, prefix, *others)
 
-    def _is_own(self, filt: Tensor) -> bool:
+    def is_own_filter(self, filt: Tensor, rounded_to: torch.dtype) -> bool:
+        """Whether another library's weights for a convolution are our filter, for each channel."""
         if filt.shape[1:] != (1, self.filt_size, self.filt_size) or len(filt) not in (1, self.channels or len(filt)):
             return False
-        taps = torch.tensor(self._binding.layer(self._settings).taps, device=filt.device)
-        # The checkpoint may have been rounded to bfloat16.
-        return filt.is_meta or torch.allclose(filt.float(), taps.outer(taps).float(), rtol=2**-7, atol=1e-7)
+        return filt.is_floating_point() and (filt.is_meta or bool(self.holds_own_taps(filt, rounded_to)))
+
+    def holds_own_taps(self, filt: Tensor, rounded_to: torch.dtype) -> Tensor:
+        """The same for their values alone, as a tensor, so that a compiled graph can check it."""
+        size = self.filt_size
+        taps = torch.tensor(
+            [comb(size - 1, k) / 2 ** (size - 1) for k in range(size)], dtype=torch.float32, device=filt.device
+        )
+        tolerance = max(torch.finfo(rounded_to).eps, 1e-6)
+        return torch.isclose(filt.float(), taps.outer(taps), rtol=tolerance, atol=1e-7).all()

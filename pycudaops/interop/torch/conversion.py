@@ -1,9 +1,15 @@
-"""`convert`: puts our modules in the place of other libraries', where they give the same results.
+"""`convert`: has other libraries' modules run our kernels, where those give the same results sooner.
 
-A converted module takes over all of the original's attributes, buffers and hooks, so checkpoints are as they were.
-The sizes below which it runs PyTorch's own operators were fitted on an H100: there, a call's time is the host's.
+A converted module is the same object, whose class is now a subclass of its own. Only `forward` differs, and any call
+that we would not speed up, or might not reproduce, still goes to the original's. So its attributes, methods, hooks and
+checkpoints are as they were, and TorchScript compiles it to the original.
+
+The sizes below which a call is left alone were fitted on an H100: there, its time is the host's.
 """
 
+from contextlib import suppress
+from functools import cache
+from types import FunctionType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,8 +18,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pycudaops.interop.torch.blur_pool import BlurPool
-from pycudaops.interop.torch.image_operator import as_convolution_would
 from pycudaops.interop.torch.interpolation import NEAREST_MODES, interpolate, result_sides
+from pycudaops.interop.torch.stand_in import FLOAT_TYPES, as_convolution_would, is_ours, is_recorded_for_any_size
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -22,94 +28,214 @@ _LEAST_BLURRED = 2**21  # elements of the input
 # The compiler fuses the padding, and calls an operator of ours more slowly than its own.
 _LEAST_BLURRED_COMPILED = 2**24
 
-_MODULE_STATE = vars(nn.Module()).keys()
 _PADDING_LAYERS = {nn.ReflectionPad2d: "reflect", nn.ReplicationPad2d: "replicate", nn.ZeroPad2d: "constant"}
 
 
-class ConvertedUpsample(nn.Module):
-    """A nearest `nn.Upsample`. PyTorch's compiler fuses its own operator with the next one, so there that is used."""
+def _is_on_a_card(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.is_cuda
 
-    size: Any
-    scale_factor: Any
-    mode: str
-    align_corners: None
-    recompute_scale_factor: bool | None
+
+def _may_gain(x: Any) -> bool:
+    return _is_on_a_card(x) and x.ndim == 4 and not is_recorded_for_any_size(x)
+
+
+class _Converted(nn.Module):
+    """A subclass for each original spells out `forward`, since callers and TorchScript go by its argument's name."""
+
+    _original: type[nn.Module]
+    _original_forward: Any
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """No module has the converted class, so a pickle names the original one."""
+        return restore_converted, (self._original,), self.__getstate__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        state.pop("_replacement", None)  # It is made again from the rest.
+        return state
+
+
+class _Upsampling(_Converted):
+    """PyTorch's compiler fuses its own operator with the next one, so there that is used."""
 
     def forward(self, input: Tensor) -> Tensor:
-        function = interpolate if self._gains(input) else functional.interpolate
-        return function(input, self.size, self.scale_factor, self.mode, self.align_corners, self.recompute_scale_factor)
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript leaves out only a branch of this form)
+            if self._gains(input):
+                return self._enlarge(input)
+        return self._original_forward(input)  # type: ignore[no-any-return]
 
-    def _gains(self, x: Tensor) -> bool:
-        if torch.compiler.is_compiling() or not isinstance(x, Tensor) or not x.is_cuda:
+    def _enlarge(self: Any, x: Tensor) -> Tensor:
+        return interpolate(x, self.size, self.scale_factor, self.mode, self.align_corners, self.recompute_scale_factor)
+
+    def _gains(self: Any, x: Tensor) -> bool:
+        if torch.compiler.is_compiling() or not _may_gain(x):
             return False
         sides = result_sides(x, self.size, self.scale_factor)
-        if sides is None or x.shape[0] * x.shape[1] * sides[0] * sides[1] < _LEAST_UPSAMPLED:
+        if sides is None or x.shape[0] * x.shape[1] * sides[0] * sides[1] < max(_LEAST_UPSAMPLED, 1):
             return False
         # At a factor that is not whole, PyTorch's gradient can differ from the true one, and a model's must not change.
-        is_whole = sides[0] % x.shape[2] == sides[1] % x.shape[3] == 0 and np.all(
-            np.mod(self.scale_factor or 1, 1) == 0
-        )
-        return bool(is_whole) or not x.requires_grad
-
-    extra_repr = nn.Upsample.extra_repr
+        has_whole_sides = sides[0] % x.shape[2] == sides[1] % x.shape[3] == 0
+        return bool(has_whole_sides and np.all(np.mod(self.scale_factor or 1, 1) == 0)) or not x.requires_grad
 
 
-class ConvertedBlurPool(BlurPool):
-    """timm's `BlurPool2d` or antialiased-cnns' `BlurPool`, with its `filt`."""
+class _Replacement:
+    """Our `BlurPool` for a module's present attributes. It is None if they describe something else."""
 
-    filt: Tensor
+    def __init__(self, attributes: tuple[Any, ...]) -> None:
+        self.attributes, self.blur_pool = attributes, None
+        self.has_own_filter, self._filt, self._version = True, Tensor(), -1
+        channels, size, stride, pad_mode, pads = attributes
+        # With one tap, antialiased-cnns slices and does not convolve, which autocast treats differently.
+        if size != 1 and len(pads) == 4:
+            with suppress(TypeError, ValueError):
+                self.blur_pool = BlurPool(channels, size, stride, pad_mode, padding=(pads[2:], pads[:2]))
 
+    def look_at(self, filt: Tensor) -> bool:
+        """Return whether `filt` holds the binomial filter.
+
+        Reading it waits for the device. So that is done only when it has been replaced or written to, as it is by
+        `to_empty`, by an initialisation or by a checkpoint.
+        """
+        assert self.blur_pool is not None
+        version = 0 if filt.is_inference() else filt._version
+        if filt is not self._filt or version != self._version:
+            is_capturing = filt.is_cuda and torch.cuda.is_current_stream_capturing()
+            if is_capturing or torch._C._are_functorch_transforms_active():
+                return False
+            self.has_own_filter = self.blur_pool.is_own_filter(filt, rounded_to=filt.dtype)
+            self._filt, self._version = filt, version
+        return self.has_own_filter
+
+
+class _Blurring(_Converted):
+    _replacement: _Replacement | None = None
+    __jit_ignored_attributes__ = ("_replacement",)
+
+    def _attributes(self) -> tuple[Any, ...]:
+        """Return the channels, the filter's size, the stride, the padding's mode, and the pads in `pad`'s order."""
+        raise NotImplementedError
+
+    def _ours(self: Any) -> BlurPool | None:
+        """Return what stands in for the module as it now is, since its attributes and its filter may be changed."""
+        replacement, filt = self._replacement, self.filt
+        is_stale = replacement is None or replacement.attributes != self._attributes()
+        if torch.compiler.is_compiling():  # A compiled call cannot look, so it trusts the last eager one, and asserts.
+            return (
+                replacement.blur_pool
+                if not is_stale and replacement.has_own_filter and not filt.requires_grad
+                else None
+            )
+        if is_stale:
+            replacement = self._replacement = _Replacement(self._attributes())
+        is_same = replacement.blur_pool is not None and not filt.requires_grad and replacement.look_at(filt)
+        return replacement.blur_pool if is_same else None
+
+    def _blur(self: Any, x: Tensor) -> Any:
+        is_compiling = torch.compiler.is_compiling()
+        is_large = _may_gain(x) and x.numel() >= (_LEAST_BLURRED_COMPILED if is_compiling else _LEAST_BLURRED)
+        fits = is_large and is_ours(x, FLOAT_TYPES) and self.channels in (None, x.shape[1])
+        if not fits or (ours := self._ours()) is None:
+            return self._original_forward(x)
+        if is_compiling:
+            is_own = ours.holds_own_taps(self.filt, rounded_to=self.filt.dtype)
+            torch._assert_async(is_own, "pycudaops: filt has changed. Call the converted model once without compiling")
+        return ours.forward(as_convolution_would(x))
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        self._ours()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._ours()
+
+
+class _TimmBlurring(_Blurring):
     def forward(self, x: Tensor) -> Tensor:
-        least = _LEAST_BLURRED_COMPILED if torch.compiler.is_compiling() else _LEAST_BLURRED
-        if isinstance(x, Tensor) and x.is_cuda and x.ndim == 4 and x.numel() >= least:
-            return super().forward(as_convolution_would(x))
-        (top, bottom), (left, right) = self.padding
-        channels = self.channels or x.shape[1]
-        weights = self.filt if self.channels else self.filt.expand(channels, -1, -1, -1)
-        padded = functional.pad(x, (left, right, top, bottom), self.pad_mode)
-        return functional.conv2d(padded, weights, stride=self.stride, groups=channels)
+        if not torch.jit.is_scripting():
+            return self._blur(x)  # type: ignore[no-any-return]
+        return self._original_forward(x)  # type: ignore[no-any-return]
+
+    def _attributes(self: Any) -> tuple[Any, ...]:
+        return self.channels, self.filt_size, self.stride, getattr(self, "pad_mode", "reflect"), tuple(self.padding)
 
 
-def _taking_over(new: nn.Module, old: nn.Module) -> nn.Module:
-    vars(new).update(item for item in list(vars(old).items()) if item[0] in _MODULE_STATE or not hasattr(new, item[0]))
-    return new
+class _AntialiasedBlurring(_Blurring):
+    def forward(self, inp: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            return self._blur(inp)  # type: ignore[no-any-return]
+        return self._original_forward(inp)  # type: ignore[no-any-return]
+
+    def _attributes(self: Any) -> tuple[Any, ...]:
+        pads = tuple(getattr(self.pad, "padding", ()))
+        return self.channels, self.filt_size, self.stride, _PADDING_LAYERS.get(type(self.pad)), pads
 
 
-def _blur_pool_for(old: Any, pad_mode: Any, pads: Any) -> nn.Module | None:
-    """`pads` are in the order of `functional.pad`."""
-    try:
-        new = ConvertedBlurPool(old.channels, old.filt_size, old.stride, pad_mode, padding=(pads[2:], pads[:2]))
-    except (TypeError, ValueError):
-        return None
-    # With one tap, antialiased-cnns slices and does not convolve, which autocast treats differently.
-    is_same = old.filt_size > 1 and "filt" in old._buffers and not old.filt.requires_grad and new._is_own(old.filt)
-    return _taking_over(new, old) if is_same else None
+# By the library and the name of the original's class. A subclass of it may compute something else.
+_CONVERSIONS: dict[tuple[str, str], type[_Converted]] = {
+    ("torch", "Upsample"): _Upsampling,
+    ("torch", "UpsamplingNearest2d"): _Upsampling,
+    ("timm", "BlurPool2d"): _TimmBlurring,
+    ("antialiased_cnns", "BlurPool"): _AntialiasedBlurring,
+}
 
 
-def _replacement(module: Any) -> nn.Module | None:
-    kind = type(module)  # A subclass may compute something else, and so may a module with a `forward` of its own.
-    origin = kind.__module__.partition(".")[0], kind.__name__
-    if "forward" in vars(module):
-        return None
-    if kind in (nn.Upsample, nn.UpsamplingNearest2d) and module.mode in NEAREST_MODES:
-        return _taking_over(ConvertedUpsample(), module)
-    if origin == ("timm", "BlurPool2d"):
-        return _blur_pool_for(module, getattr(module, "pad_mode", "reflect"), module.padding)
-    if origin == ("antialiased_cnns", "BlurPool"):
-        return _blur_pool_for(module, _PADDING_LAYERS.get(type(module.pad)), getattr(module.pad, "padding", None))
-    return None
+def _origin(kind: type) -> tuple[str, str]:
+    return kind.__module__.partition(".")[0], kind.__name__
+
+
+@cache
+def _converted_class(original: Any) -> Any:
+    # TorchScript compiles a method under its function's name, so the original's is copied under another.
+    theirs = original.forward
+    renamed = FunctionType(
+        theirs.__code__, theirs.__globals__, "_original_forward", theirs.__defaults__, theirs.__closure__
+    )
+    members = {"_original": original, "_original_forward": renamed, "__module__": __name__}
+    return type(f"Converted{original.__name__}", (_CONVERSIONS[_origin(original)], original), members)
+
+
+def restore_converted(original: Any) -> Any:
+    """Pickles of converted modules name this function."""
+    return object.__new__(_converted_class(original))
 
 
 def convert(model: _Model) -> _Model:
-    """Replace each nearest `nn.Upsample`, and each of timm's and antialiased-cnns' blur pools, and return `model`.
+    """Speed up each nearest `nn.Upsample`, and each of timm's and antialiased-cnns' blur pools, and return `model`.
 
-    Outputs, gradients and checkpoints stay the same. If `model` is itself such a module, its replacement is returned.
+    Outputs, gradients, attributes and checkpoints stay the same.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert: model is a {type(model).__name__}, but must be a torch.nn.Module")
-    replacements: dict[int, Any] = {id(module): _replacement(module) for module in model.modules()}
-    for parent in list(model.modules()):
-        for name, child in list(parent._modules.items()):
-            if (new := replacements.get(id(child))) is not None:
-                parent._modules[name] = new
-    return model if replacements[id(model)] is None else replacements[id(model)]
+    for module in model.modules():
+        original: Any = type(module)
+        conversion = _CONVERSIONS.get(_origin(original))
+        if (
+            conversion is None
+            or "forward" in vars(module)
+            or (conversion is _Upsampling and module.mode not in NEAREST_MODES)
+        ):
+            continue
+        module.__class__ = _converted_class(original)
+        if isinstance(module, _Blurring) and module._ours() is None:
+            module.__class__ = original
+            del module._replacement
+    return model
+
+
+# Pickles of format version 2 name the next two classes, and have the attributes that they take.
+
+ConvertedUpsample = _converted_class(nn.Upsample)
+
+
+class ConvertedBlurPool(_TimmBlurring):
+    """It has lost its original, so it does that one's work too. Its `padding` is ((top, bottom), (left, right))."""
+
+    __reduce_ex__ = object.__reduce_ex__  # type: ignore[assignment]
+
+    def _attributes(self: Any) -> tuple[Any, ...]:
+        return self.channels, self.filt_size, self.stride, self.pad_mode, (*self.padding[1], *self.padding[0])
+
+    def _original_forward(self: Any, x: Tensor) -> Tensor:
+        padded, channels = functional.pad(x, self.padding[1] + self.padding[0], self.pad_mode), x.shape[1]
+        return functional.conv2d(padded, self.filt.expand(channels, -1, -1, -1), stride=self.stride, groups=channels)

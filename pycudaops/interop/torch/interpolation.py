@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pycudaops.interop.torch.dispatch import FLOAT_TYPES, is_ours
-from pycudaops.interop.torch.image_operator import NHWC, Sides, image_operator, is_channels_last
+from pycudaops.interop.torch.binding import Binding, is_channels_last
+from pycudaops.interop.torch.settings import NHWC, ImageSettings, Sides
+from pycudaops.interop.torch.stand_in import FLOAT_TYPES, is_ours, is_recorded_for_any_size, scripted_as
 from pycudaops.layers.resize import MAX_ROW, MAX_SIDE, Enlarge, Side
 
 NEAREST_MODES = "nearest", "nearest-exact"
@@ -23,6 +24,8 @@ def _enlargement(
     """PyTorch's kernels differ in which pixels they pick, so `kernel` names the one to follow. A factor may be 0."""
 
     def side(small: int, big: int, factor: float) -> Side:
+        if type(small) is not int or type(big) is not int:
+            return Side(big, 1.0, centred)  # PyTorch's compiler asks only for shapes, which the step does not affect.
         is_shortcut = (
             big == small if kernel == "cuda" else kernel == "vectors" and not centred and big / small in (1, 2)
         )
@@ -31,10 +34,11 @@ def _enlargement(
             Side(big, step, centred, "float64") if kernel == "float64" else Side(big, float(np.float32(step)), centred)
         )
 
-    return Enlarge(side(int(small[0]), int(big[0]), factor_y), side(int(small[1]), int(big[1]), factor_x), layout)
+    return Enlarge(side(small[0], big[0], factor_y), side(small[1], big[1], factor_x), layout)
 
 
-_enlarge = image_operator("enlarge", "float factor_y, float factor_x, bool centred, str kernel", _enlargement)
+_SETTINGS = ImageSettings("interpolate", "float factor_y, float factor_x, bool centred, str kernel", _enlargement)
+_enlarge = Binding("enlarge", "interpolate", Enlarge, _SETTINGS).forward
 
 
 def _kernel_for(x: Tensor, sides: Sides) -> str:
@@ -68,6 +72,7 @@ def _is_enlargement(x: Tensor, sides: Sides) -> bool:
     return fits and 0 < channels * sides[1] <= MAX_ROW
 
 
+@scripted_as("aten::__interpolate")
 def interpolate(
     input: Tensor,
     size: Any = None,
@@ -79,7 +84,7 @@ def interpolate(
 ) -> Tensor:
     """`torch.nn.functional.interpolate`. The gradient is that of the pixels which were picked, at any factor."""
     is_nearest = mode in NEAREST_MODES and align_corners is None and not antialias and is_ours(input, _PIXEL_TYPES)
-    sides = result_sides(input, size, scale_factor) if is_nearest else None
+    sides = result_sides(input, size, scale_factor) if is_nearest and not is_recorded_for_any_size(input) else None
     if sides is None or (recompute_scale_factor and size is not None) or not _is_enlargement(input, sides):
         return functional.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
     if torch.is_autocast_enabled("cuda") and input.is_cuda and input.dtype in (torch.float16, torch.bfloat16):

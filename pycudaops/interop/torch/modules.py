@@ -6,6 +6,7 @@ import itertools
 import json
 import threading
 import typing
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,10 +17,10 @@ from pycudaops.core.hyperparameters import Hyperparameters, defining_class, hype
 from pycudaops.core.names import snake_case
 from pycudaops.extend import Layer, Op
 from pycudaops.extend.interface import REQUIRED, Interface
-from pycudaops.interop.torch.binding import Binding
-from pycudaops.interop.torch.image_operator import is_channels_last
-from pycudaops.interop.torch.rules import BINDINGS
-from pycudaops.layers.image import ImageLayer
+from pycudaops.interop.torch.binding import Binding, is_channels_last
+from pycudaops.interop.torch.dispatch import forward_ad
+from pycudaops.interop.torch.portable import PORTABLE
+from pycudaops.interop.torch.settings import CHANNELS_LAST, LayerSettings
 
 _PUBLIC_MODULE = __package__  # where pickles look for our own modules
 
@@ -39,27 +40,53 @@ def _as_json(layer: Layer[Any], **changes: str) -> str:
     return json.dumps(hyperparameters_of(layer) | changes, default=plain)
 
 
+class LayerBinding(Binding):
+    """The operators of a layer. They are named after its class, unless `name` is given."""
+
+    format: LayerSettings
+
+    def __init__(self, layer_class: type, name: str | None = None) -> None:
+        op_class, owner = _op_class(layer_class), layer_class.__name__
+        super().__init__(name or snake_case(owner), owner, op_class, LayerSettings(layer_class, op_class))
+        derivatives, forward = self.derivatives, self.derivatives.forward
+        self.result_count, self.adapts_layout = len(forward.results), op_class.adapts_layout
+        # If all the results are constant, no gradient reaches the layer, so none can be lost.
+        lacking = () if len(op_class.constant_results) == self.result_count else derivatives.constant_inputs
+        self.without_gradient = [
+            (place, name)
+            for place, name in enumerate((*forward.inputs, *forward.scalars))
+            if name in (*lacking, *forward.scalars)
+        ]
+
+    def forget(self) -> None:
+        self.format.forget()
+        super().forget()
+
+
 class LayerModule(Hyperparameters, torch.nn.Module):
     """Its hyperparameters are its layer's. A pickle holds them, `_settings`, and all that any module's pickle does."""
 
     _layer_class: ClassVar[Any]
-    _binding: ClassVar[Binding]
+    _binding: ClassVar[LayerBinding]
     _is_users: ClassVar[bool] = False
     _settings: str
+    _channels_last_settings: str
 
     __getstate__, __repr__ = torch.nn.Module.__getstate__, torch.nn.Module.__repr__
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A layer may have gained hyperparameters since the pickle was made, and they then have their defaults.
         gained = [name for name in self._hyperparameter_names() if name not in state]
-        defaults = {name: getattr(self._binding.layer(state["_settings"]), name) for name in gained}
+        defaults = {name: getattr(self._binding.format.layer(state["_settings"]), name) for name in gained}
         torch.nn.Module.__setstate__(self, defaults | state)  # type: ignore[no-untyped-call]
 
     def __init__(self, layer: Layer[Any]) -> None:
         super().__init__()
         vars(self).update(hyperparameters_of(layer), _settings=_as_json(layer))
+        if self._binding.adapts_layout:
+            self._channels_last_settings = _as_json(layer, layout=CHANNELS_LAST)
         if self._is_users:
-            self._binding.forget(self._settings)  # so that an edit to its kernels takes effect, as for a new layer
+            self._binding.forget()  # so that an edit to its kernels takes effect, as for a new layer
 
     @classmethod
     def _hyperparameter_names(cls) -> tuple[str, ...]:
@@ -71,28 +98,27 @@ class LayerModule(Hyperparameters, torch.nn.Module):
 
     def _call_operator(self, *arguments: Any) -> Any:
         binding = type(self)._binding  # PyTorch 2.6 exports a class's attribute only by this route.
-        for i in range(binding.differentiable, len(binding.interface.inputs)):
-            if isinstance(arguments[i], Tensor) and arguments[i].requires_grad and torch.is_grad_enabled():
-                name = binding.interface.inputs[i]
-                raise ValueError(
-                    f"{type(self).__name__}: {name} requires a gradient, but gets none. Give {name}.detach()"
-                )
-        results, count = binding.forward(*arguments, self._settings), len(binding.interface.results)
+        if binding.without_gradient:
+            arguments = self._refuse_lost_gradients(arguments)
+        x, settings = arguments[0], self._settings
+        if binding.adapts_layout and isinstance(x, Tensor) and is_channels_last(x) and self.layout == "NCHW":
+            settings = self._channels_last_settings
+        results, count = binding.forward(*arguments, settings), binding.result_count
         # A tracer's proxy is no tuple.
         return results if count == 1 or type(results) is tuple else tuple(results[i] for i in range(count))
 
-
-class ImageModule(LayerModule):
-    layout: str
-
-    def __init__(self, layer: Layer[Any]) -> None:
-        super().__init__(layer)
-        self._channels_last_settings = _as_json(layer, layout="channels_last")
-
-    def forward(self, x: Tensor) -> Tensor:
-        last = isinstance(x, Tensor) and is_channels_last(x) and self.layout == "NCHW"
-        y: Tensor = type(self)._binding.forward(x, self._channels_last_settings if last else self._settings)
-        return y
+    def _refuse_lost_gradients(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Return the arguments, with a number for each scalar that is a tensor."""
+        binding = type(self)._binding
+        for place, name in binding.without_gradient:
+            if isinstance(given := arguments[place], Tensor):
+                is_scalar = name in binding.derivatives.forward.scalars
+                has_tangent = is_scalar and forward_ad.unpack_dual(given).tangent is not None
+                if has_tangent or (given.requires_grad and torch.is_grad_enabled()):
+                    binding.require_gradient_for(name)
+                if is_scalar:
+                    arguments = *arguments[:place], given.item(), *arguments[place + 1 :]
+        return arguments
 
 
 def _op_class(layer_class: type) -> type[Op]:
@@ -119,28 +145,23 @@ def _forward_method(interface: Interface) -> Any:
     return scope["forward"]
 
 
-def bind(layer_class: type, name: str | None = None) -> Binding:
-    """Register the operators of a layer. They are named after its class, unless `name` is given."""
-    op_class = _op_class(layer_class)
-    return BINDINGS.get(op_class, Binding)(name or snake_case(layer_class.__name__), layer_class, op_class)
-
-
-def _derive(layer_class: Any, binding: Binding, **members: Any) -> Any:
-    base = ImageModule if issubclass(layer_class, ImageLayer) else LayerModule
-
+def _derive(layer_class: Any, binding: LayerBinding, **members: Any) -> Any:
     @functools.wraps(layer_class.__init__, assigned=("__name__",), updated=())
     def construct(self: LayerModule, *arguments: Any, **keywords: Any) -> None:
-        base.__init__(self, layer_class(*arguments, **keywords))
+        LayerModule.__init__(self, layer_class(*arguments, **keywords))
 
     members |= {"__init__": construct, "__doc__": inspect.getdoc(layer_class), "__module__": _PUBLIC_MODULE}
-    members |= {"_layer_class": layer_class, "_binding": binding}
-    members |= {"forward": _forward_method(binding.interface)} if base is LayerModule else {}
-    return _classes.setdefault(layer_class, type(layer_class.__name__, (base,), members))
+    members |= {
+        "_layer_class": layer_class,
+        "_binding": binding,
+        "forward": _forward_method(binding.derivatives.forward),
+    }
+    return _classes.setdefault(layer_class, type(layer_class.__name__, (LayerModule,), members))
 
 
 def built_in(layer_class: type) -> Any:
     """Return the module class of one of our layers, which must be exported under the layer's name."""
-    return _derive(layer_class, bind(layer_class))
+    return _derive(layer_class, LayerBinding(layer_class))
 
 
 def restore_module(layer_class: type) -> Any:
@@ -154,20 +175,24 @@ def _reduce(self: LayerModule, protocol: int) -> Any:
     return restore_module, (self._layer_class,), self.__getstate__()  # type: ignore[no-untyped-call]
 
 
-def module_for(layer_class: type[Layer[Any]]) -> Any:
+def module_for(layer_class: type[Layer[Any]], *, portable: Callable[..., Any] | None = None) -> Any:
     """Return the `torch.nn.Module` class for a layer, which takes the layer's arguments.
 
     The first call registers `torch.ops.pycudaops.user_NAME` and `user_NAME_backward`, with the class's name in snake
     case. A later class of the same name gets `user_NAME_2`.
+
+    `portable(op, *inputs, **scalars)` computes the results with PyTorch's own operators, for an export to ONNX.
     """
     if not (isinstance(layer_class, type) and issubclass(layer_class, Layer)):
         raise TypeError(f"module_for: layer_class is {layer_class!r}, but must be a subclass of pycudaops.extend.Layer")
     with _classes_lock:
+        if portable:
+            PORTABLE[_op_class(layer_class)] = portable
         if layer_class in _classes:
             return _classes[layer_class]
         if (defining := defining_class(layer_class)) is layer_class:
             names = (f"user_{snake_case(layer_class.__name__)}{f'_{n}' * (n > 1)}" for n in itertools.count(1))
-            binding = bind(layer_class, next(name for name in names if not hasattr(torch.ops.pycudaops, name)))
+            binding = LayerBinding(layer_class, next(name for name in names if not hasattr(torch.ops.pycudaops, name)))
         else:
             binding = module_for(defining)._binding
         return _derive(layer_class, binding, _is_users=True, __reduce_ex__=_reduce)

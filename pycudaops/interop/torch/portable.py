@@ -1,9 +1,8 @@
-"""Our pooling, upsampling and sorting, written in PyTorch's own operators. These are what an export to ONNX holds."""
+"""Ops written in PyTorch's own operators, which is what an export to ONNX holds."""
 
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -14,26 +13,42 @@ from pycudaops.layers.channel_max_pool import PoolChannels
 from pycudaops.layers.nearest_upsample import RepeatPixels
 from pycudaops.layers.pooling import Pool
 from pycudaops.layers.pooling.reference import PADDING_MODES
-from pycudaops.layers.resize import Enlarge
+from pycudaops.layers.warp import Sample
+
+_FAR = 2.0**22  # pixels of flow, which is beyond any image
 
 
-def _in_nchw(function: Callable[[Any, Tensor], Tensor]) -> Callable[[Any, Tensor], Tensor]:
-    def permuting(op: Any, x: Tensor) -> Tensor:
+def _in_nchw(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def permuting(op: Any, *images: Tensor) -> Tensor:
         if op.layout == "NCHW":
-            return function(op, x)
-        y = function(op, x.permute([op.layout.index(axis) for axis in "NCHW"]))
+            return function(op, *images)
+        y = function(op, *(x.permute([op.layout.index(axis) for axis in "NCHW"]) for x in images))
         return y.permute(["NCHW".index(axis) for axis in op.layout])
 
     return permuting
 
 
+def _reflected(x: Tensor, dim: int, before: int, after: int) -> Tensor:
+    """Pad by reflection, as often as it takes. PyTorch's own padding reflects only once."""
+    side = x.shape[dim]
+    positions = torch.arange(-before, side + after, device=x.device)
+    period = (positions[-1:] - after).mul(2).clamp(min=1)
+    places = positions.abs() % period
+    return x.index_select(dim, torch.minimum(places, period - places))
+
+
 def _pool(op: Pool, x: Tensor) -> Tensor:
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # This imports SymPy, which is slow.
+
+    if isinstance(x.shape[1], torch.SymInt):  # A convolution's groups are a constant, so free channels join the batch.
+        return _pool(op, x.flatten(0, 1)[:, None])[:, 0].unflatten(0, x.shape[:2])
     channels, down, across = int(x.shape[1]), op.down, op.across
     for dim, axis in ((2, down), (3, across)):
-        side, ends = x.shape[dim], (axis.before, axis.after)
-        if axis.mode == "reflect" and not isinstance(side, torch.SymInt) and max(ends) >= int(side):
-            # PyTorch's padding does not reflect a second time.
-            x = x.index_select(dim, torch.from_numpy(np.pad(np.arange(int(side)), ends, "reflect")).to(x.device))
+        ends = axis.before, axis.after
+        # Runtimes have a faster kernel for one reflection, which is enough where the side is longer than the padding.
+        side = x.shape[dim] if isinstance(x.shape[dim], torch.SymInt) else int(x.shape[dim])
+        if axis.mode == "reflect" and not statically_known_true(max(ends) < side):
+            x = _reflected(x, dim, *ends)
         elif any(ends):
             mode = PADDING_MODES["zeros"] if axis.mode == "zeros" else axis.mode
             x = functional.pad(x, (0, 0, *ends) if dim == 2 else (*ends, 0, 0), mode)
@@ -49,23 +64,24 @@ def _repeat_pixels(op: RepeatPixels, x: Tensor) -> Tensor:
     return x[:, :, :, None, :, None].expand(-1, -1, -1, op.scale[0], -1, op.scale[1]).flatten(4).flatten(2, 3)
 
 
-def _enlarge(op: Enlarge, x: Tensor) -> Tensor:
-    """ONNX's own Resize rounds in another way, and picks other pixels."""
-    for dim, side in ((3, op.across), (2, op.down)):
-        x = x.index_select(dim, torch.from_numpy(side.sources(int(x.shape[dim]))).to(x.device))
-    return x
-
-
-def first_k(x: Tensor, k: int | None, dim: int, descending: bool) -> tuple[Tensor, Tensor]:
+def _sort(op: Sort, x: Tensor) -> tuple[Tensor, Tensor]:
     """ONNX's TopK puts the lower index first among equals, as we do. Runtimes have it for few integer types."""
     keys = x if x.is_floating_point() else x.long()
-    values, indices = keys.sort(dim, descending) if k is None else keys.topk(k, dim, descending)
-    return values.to(x.dtype), indices
+    values, indices = keys.sort(op.axis, op.descending) if op.k is None else keys.topk(op.k, op.axis, op.descending)
+    return values.to(x.dtype), indices.to(getattr(torch, op.index_type))
 
 
-def _sort(op: Sort, x: Tensor) -> tuple[Tensor, Tensor]:
-    values, indices = first_k(x, op.k, op.axis, op.descending)
-    return values, indices.to(getattr(torch, op.index_type))
+def _warp(op: Sample, x: Tensor, flow: Tensor) -> Tensor:
+    """ONNX's GridSample. Its grid runs from -1 to 1 between the outer edges of the pixels, so one pixel is enough."""
+    wide = torch.promote_types(torch.promote_types(x.dtype, flow.dtype), torch.float32)
+    # As in the kernel, NaN is far before the image. Runtimes convert positions to integers, so they are kept finite.
+    u, v = flow.to(wide).masked_fill(flow.isnan(), -_FAR).clamp(-_FAR, _FAR).unbind(1)
+    points = []
+    for shift, dim in ((u, 2), (v, 1)):
+        ones = torch.ones_like(shift)  # Counting these leaves the sides free, whichever tracer records this.
+        points.append((2 * (ones.cumsum(dim) + shift) - 1) / ones.sum(dim, keepdim=True) - 1)
+    padding_mode = "border" if op.padding_mode == "replicate" else "zeros"
+    return functional.grid_sample(x.to(wide), torch.stack(points, -1), "bilinear", padding_mode, False).to(x.dtype)
 
 
 def _pool_channels(op: PoolChannels, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,8 +96,8 @@ def _pool_channels(op: PoolChannels, x: Tensor) -> tuple[Tensor, Tensor]:
     return maxima[:, 0], torch.where(best == maxima, indices, x.shape[1] * rows * columns).amin(1)
 
 
-PORTABLE: dict[type[Op], Callable[[Any, Tensor], Any]] = {
-    Enlarge: _in_nchw(_enlarge),
+PORTABLE: dict[type[Op], Callable[..., Any]] = {
+    Sample: _in_nchw(_warp),
     Pool: _in_nchw(_pool),
     PoolChannels: _pool_channels,
     RepeatPixels: _in_nchw(_repeat_pixels),

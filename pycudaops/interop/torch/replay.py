@@ -1,29 +1,24 @@
-"""The warm path of an eager call on one CUDA tensor. It only allocates the results and launches.
+"""The warm path of an eager call on CUDA tensors. It only allocates the results and launches.
 
 On all but large tensors a call's time is the host's, so what an earlier call has checked is not checked again.
-PyTorch's pool hands out the same addresses again and again, and an address also stands for the card, the context and
-the alignment.
 """
 
-from collections.abc import Callable
-from functools import partial
+import struct
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pycudaops.core.geometry import VECTOR_BYTES
-from pycudaops.extend.caller import Caller
-from pycudaops.extend.halves import Halves
-from pycudaops.runtime.arrays import view
-from pycudaops.runtime.cuda import libcuda
+from pycudaops.core.bounded import BoundedCache
+from pycudaops.extend.caller import KEPT_SHAPES
+from pycudaops.runtime.arrays.base import Traits
 from pycudaops.runtime.device import BoundPlan
 
-Replay = Callable[[Tensor], Any]
-Queue = BoundPlan | Halves | None
-Rest = tuple[Any, ...]  # the arguments after the tensor
+Replay = Callable[[list[Any], tuple[Any, ...]], Any]
+"""Takes the addresses of a call's tensors, and all its arguments. It gives the results."""
 
-_KEPT_REPLAYS = 4096
+PLAIN_TENSORS = Tensor, torch.nn.Parameter
 
 try:  # These are what PyTorch's compiler generates. The public calls take twice as long.
     _empty: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
@@ -31,61 +26,70 @@ try:  # These are what PyTorch's compiler generates. The public calls take twice
 except AttributeError:
     _empty = None
 
-
-def queue_of(caller: Caller, x: Tensor) -> Queue:
-    """Return what `caller` has launched on `x` alone, unless a copy of `x` was given to it."""
-    return caller.known_queue(view(x, "x").traits) if x.is_contiguous() else None
-
-
-def _batch_key(x: Tensor, rest: Rest) -> tuple[Any, ...]:
-    """Return what batches that differ only in length and address have in common."""
-    address = x.data_ptr()
-    place = x.get_device(), libcuda.pointer_context(address), address % VECTOR_BYTES
-    return place, tuple(x.shape)[1:], x.is_contiguous(), x.dtype, x.is_neg(), rest
-
-
-def _replay(run: Replay, device: int, is_one: bool, queue: BoundPlan, specs: list[Any], x: Tensor) -> Any:
-    """`specs` has each result's shape, strides and type. What cannot be done here is left to `run`."""
-    if _current_device() != device:
-        return run(x)
-    outs, values = [], [x.data_ptr()]
-    try:
-        for spec in specs:
-            outs.append(out := _empty(*spec))
-            values.append(out.data_ptr())
-    except torch.OutOfMemoryError:
-        return run(x)
-    queue((*values, 1.0, 0.0), (_stream_of(device),))
-    return out if is_one else tuple(outs)
+_places = BoundedCache[int, tuple[Any, int]](limit=2**15)
+"""The context and the alignment of each address that has been seen. PyTorch's pool hands the same ones out again."""
 
 
 class Replays:
-    """Those of one operator. `exact` has them by the tensor's address, shape, strides and type, and the rest."""
+    """Those of one operator. Scalars follow its tensors, and settings follow those."""
 
-    def __init__(self) -> None:
-        self.exact: dict[tuple[Any, ...], Replay] = {}
-        self._batches: dict[tuple[Any, ...], tuple[Halves, Callable[..., Any], list[Any]]] = {}
+    def __init__(self, run: Callable[..., Any], tensor_count: int, first_setting: int) -> None:
+        self._run, self._tensor_count, self._first_setting = run, tensor_count, first_setting
+        self._known = BoundedCache[tuple[Any, ...], Replay](KEPT_SHAPES)
+        self.clear, self.get = self._known.clear, self._known.get
 
-    def for_new_length(self, x: Tensor, rest: Rest) -> Replay | None:
-        found = self._batches and x.is_cuda and x.ndim and self._batches.get(_batch_key(x, rest))
-        if not found or (queue := found[0].queue(count := x.shape[0])) is None:
-            return None
-        return partial(found[1], queue, [((count, *shape[1:]), strides, dtype) for shape, strides, dtype in found[2]])
+    def describe(self, arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[Any], bool]:
+        """Return the key of a call, the addresses of its tensors, and whether any of them requires a gradient.
 
-    def remember(self, key: tuple[Any, ...], x: Tensor, rest: Rest, queue: Queue, results: Any, run: Replay) -> None:
-        """`queue` has just made `results` from `x`."""
-        if queue is None or _empty is None:
+        It raises KeyError for a tensor that is new or unusual, and RuntimeError for one that has no address.
+        """
+        key, addresses, requires_grad = arguments[self._first_setting :], list[Any](), False
+        for tensor in arguments[: self._tensor_count]:
+            if type(tensor) in PLAIN_TENSORS:
+                addresses.append(address := tensor.data_ptr())
+                key += (
+                    _places[address],
+                    tensor.get_device(),
+                    tensor.shape,
+                    tensor.stride(),
+                    tensor.dtype,
+                    tensor.is_neg(),
+                )
+                requires_grad |= tensor.requires_grad
+            elif tensor is None:
+                addresses.append(0)
+                key += (None,)
+            else:
+                raise KeyError
+        return key, addresses, requires_grad
+
+    def remember(
+        self, arguments: tuple[Any, ...], results: Any, queue: BoundPlan | None, traits: Sequence[Traits | None]
+    ) -> None:
+        """`queue` has just made `results` from `arguments`, whose tensors have these `traits`."""
+        if queue is None or _empty is None or any(each and 0 in each.shape for each in traits):
             return
-        if len(self.exact) + len(self._batches) >= _KEPT_REPLAYS:
-            self.clear()
-        is_one = isinstance(results, Tensor)
-        specs = [(tuple(each.shape), each.stride(), each.dtype) for each in ([results] if is_one else results)]
-        replay = partial(_replay, run, x.get_device(), is_one)
-        if isinstance(queue, Halves):
-            self._batches[_batch_key(x, rest)] = queue, replay, specs
-        else:
-            self.exact[key] = partial(replay, queue, specs)
+        for tensor, each in zip(arguments, traits, strict=False):
+            if each:
+                _places.keep(tensor.data_ptr(), (each.device, each.alignment))
+        self._known.keep(self.describe(arguments)[0], self._replay(arguments[0].get_device(), queue, results))
 
-    def clear(self) -> None:
-        self.exact.clear()
-        self._batches.clear()
+    def _replay(self, device: int, queue: BoundPlan, results: Any) -> Replay:
+        is_one, run, scalars = isinstance(results, Tensor), self._run, slice(self._tensor_count, self._first_setting)
+        specs = [y is not None and (tuple(y.shape), y.stride(), y.dtype) for y in ([results] if is_one else results)]
+
+        def replay(addresses: list[Any], arguments: tuple[Any, ...]) -> Any:
+            """Whatever cannot be done here is left to `run`, which either does it or says what is wrong."""
+            if _current_device() != device:
+                return run(*arguments)
+            outs = []
+            try:
+                for spec in specs:
+                    outs.append(out := _empty(*spec) if spec else None)
+                    addresses.append(0 if out is None else out.data_ptr())
+                queue((*addresses, 1.0, 0.0, *arguments[scalars]), (_stream_of(device),))
+            except (torch.OutOfMemoryError, struct.error, OverflowError):
+                return run(*arguments)
+            return out if is_one else tuple(outs)
+
+        return replay

@@ -1,111 +1,55 @@
 """`sort`, `argsort` and `topk` with PyTorch's signatures. A call that we cannot take is left to PyTorch's own."""
 
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pycudaops.extend.caller import Caller
-from pycudaops.interop.torch.dispatch import FLOAT_TYPES, Operator, Rules, batch_first, is_ours
-from pycudaops.interop.torch.portable import first_k
-from pycudaops.interop.torch.replay import queue_of
-from pycudaops.layers.argsort import WIDTH_LIMIT, Scatter, Sort
+from pycudaops.core.elements import Shape
+from pycudaops.extend.caller import Owner
+from pycudaops.extend.derivatives import Unwanted
+from pycudaops.interop.torch.binding import Binding
+from pycudaops.interop.torch.settings import Request, Settings, SettingsFormat
+from pycudaops.interop.torch.stand_in import FLOAT_TYPES, also_named, as_int, is_ours, scripted_as
+from pycudaops.layers.argsort import WIDTH_LIMIT, Sort
 from pycudaops.layers.argsort.axis import with_width
 
 _KEY_TYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, *FLOAT_TYPES}
 
-_loaded: dict[Any, Any] = {}
+_with_numpy_names = also_named(axis="dim", x="input", a="input", x1="input")
 
 
-@lru_cache(maxsize=256)
-def _sorter(k: int | None, dim: int, descending: bool) -> Caller:
-    return Caller(Sort(k, descending, dim, "int64"), "sort", loaded=_loaded)
+class _SortSettings(SettingsFormat):
+    """`dim` is negative, so it names the same axis when a batch leads the others."""
+
+    forward_schema, backward_schema = "SymInt? k, int dim, bool descending", "SymInt width, int dim"
+    _owner = Owner("sort")
+
+    def read_forward(self, settings: Settings, shape: Shape) -> Request:
+        k, dim, descending = settings
+        return Request(Sort(k, descending, dim, "int64"), self._owner)
+
+    def read_backward(self, settings: Settings, shape: Shape) -> Request:
+        width, dim = settings  # The indices say all that the gradient needs to know of `k` and of the direction.
+        return Request(Sort(None, False, dim, "int64"), self._owner, input_shape=with_width(shape, dim, width))
+
+    def to_backward(self, settings: Settings, shape: Shape, unwanted: Unwanted) -> Settings:
+        return shape[settings[1]], settings[1]
+
+    def to_forward(self, settings: Settings, shape: Shape) -> Settings:
+        return None, settings[1], False
 
 
-@lru_cache(maxsize=256)
-def _scatterer(dim: int, shape: tuple[int, ...]) -> Caller:
-    return Caller(Scatter(None, shape, dim), "sort", loaded=_loaded)
+_first_k = Binding("first_k", "sort", Sort, _SortSettings()).forward
 
 
-# The operators' `dim` is negative, so a batch can lead the other axes.
-
-
-def _run(x: Tensor, k: int | None, dim: int, descending: bool) -> Any:
-    return _sorter(k, dim, descending).call((x.contiguous(),))[0]
-
-
-def _fake(x: Tensor, k: int | None, dim: int, descending: bool) -> tuple[Tensor, Tensor]:
-    shape = x.shape if k is None else with_width(x.shape, dim, k)
-    return x.new_empty(shape), x.new_empty(shape, dtype=torch.int64)
-
-
-def _batch(info: Any, axes: tuple[Any, ...], x: Tensor, *rest: Any) -> tuple[Any, Any]:
-    return _first_k.overload(x.movedim(axes[0], 0), *rest), (0, 0)
-
-
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, _, ctx.dim, _ = inputs
-    ctx.width = x.shape[ctx.dim]
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(output[1])
-    ctx.save_for_forward(output[1])
-
-
-def _reverse(ctx: Any, dy: Tensor | None, _: None) -> tuple[Any, ...]:
-    return None if dy is None else _scatter(dy, *ctx.saved_tensors, ctx.width, ctx.dim), None, None, None
-
-
-_first_k = Operator(
-    "first_k",
-    "(Tensor x, SymInt? k, int dim, bool descending) -> (Tensor, Tensor)",
-    Rules(
-        _run,
-        _fake,
-        _batch,
-        _keep,
-        _reverse,
-        jvp=lambda ctx, tangent, *_: (tangent.gather(ctx.dim, *ctx.saved_tensors), None),
-        queue=lambda x, *rest: queue_of(_sorter(*rest), x),
-        portable=first_k,
-    ),
-)
-
-
-def _run_scatter(dy: Tensor, indices: Tensor, width: int, dim: int) -> Any:
-    return _scatterer(dim, with_width(dy.shape, dim, width)).call((dy.contiguous(), indices.contiguous()))[0]
-
-
-def _batch_scatter(info: Any, axes: tuple[Any, ...], dy: Tensor, indices: Tensor, *rest: int) -> tuple[Tensor, int]:
-    return _scatter.overload(*batch_first(info.batch_size, (dy, indices), axes), *rest), 0
-
-
-def _keep_scatter(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, indices, ctx.width, ctx.dim = inputs
-    ctx.save_for_backward(indices)
-    ctx.save_for_forward(indices)
-
-
-_scatter: Operator = Operator(
-    "first_k_backward",
-    "(Tensor dy, Tensor indices, SymInt width, int dim) -> Tensor",
-    Rules(
-        _run_scatter,
-        lambda dy, indices, width, dim: dy.new_empty(with_width(dy.shape, dim, width)),
-        _batch_scatter,
-        _keep_scatter,
-        backward=lambda ctx, ddx: (ddx.gather(ctx.dim, *ctx.saved_tensors), None, None, None),
-        jvp=lambda ctx, tangent, *_: _scatter(tangent, *ctx.saved_tensors, ctx.width, ctx.dim),
-    ),
-)
-
-
-def _sorted(x: Any, k: int | None, dim: int, descending: bool) -> tuple[Tensor, Tensor] | None:
+def _sorted(x: Any, k: Any, dim: Any, descending: Any) -> tuple[Tensor, Tensor] | None:
     """Return None for bad arguments, and for the few good ones that our kernels do not take."""
+    dim = as_int(dim)
     if not (is_ours(x, _KEY_TYPES) and type(dim) is int and type(descending) is bool and -x.ndim <= dim < x.ndim):
         return None
-    if x.shape[dim] >= WIDTH_LIMIT or not (k is None or 0 <= k <= x.shape[dim]):
+    # A comparison with a free size would tie an exported program to its outcome. The op checks again when it runs.
+    if type(width := x.shape[dim]) is int and (width >= WIDTH_LIMIT or (type(k) is int and k > width)):
         return None
     dim = dim % x.ndim - x.ndim
     if dim < -1 and x.stride(dim) == 1 and (rows := x.movedim(dim, -1)).is_contiguous():
@@ -116,25 +60,37 @@ def _sorted(x: Any, k: int | None, dim: int, descending: bool) -> tuple[Tensor, 
     return results
 
 
+def _always(stable: Any) -> Any:
+    """What PyTorch sorts for us is stable too. A bad argument goes to it as it is, to be refused."""
+    return True if stable is None or type(stable) is bool else stable
+
+
+@scripted_as("aten::sort")
+@_with_numpy_names
 def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False, *, out: Any = None) -> Any:
     """`torch.sort`. It is always stable."""
-    results = _sorted(input, None, dim, descending) if out is None and type(stable) is bool else None
+    results = _sorted(input, None, dim, descending) if out is None and _always(stable) is True else None
     if results is None:
-        return torch.sort(input, dim=dim, descending=descending, stable=stable, out=out)
+        return torch.sort(input, dim=dim, descending=descending, stable=_always(stable), out=out)
     return torch.return_types.sort(results)
 
 
+@scripted_as("aten::argsort")
+@_with_numpy_names
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False, *, out: Any = None) -> Tensor:
     """`torch.argsort`. It is always stable."""
-    results = _sorted(input, None, dim, descending) if out is None and type(stable) is bool else None
+    results = _sorted(input, None, dim, descending) if out is None and _always(stable) is True else None
     if results is None:
-        return torch.argsort(input, dim=dim, descending=descending, stable=stable, out=out)
+        return torch.argsort(input, dim=dim, descending=descending, stable=_always(stable), out=out)
     return results[1]
 
 
+@scripted_as("aten::topk")
+@_with_numpy_names
 def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True, *, out: Any = None) -> Any:
     """`torch.topk`. It is always sorted, and the lower index comes first among equals."""
-    is_usual = out is None and type(sorted) is bool and type(k) in (int, torch.SymInt)
+    k = as_int(k)
+    is_usual = out is None and type(sorted) is bool and (k >= 0 if type(k) is int else type(k) is torch.SymInt)
     results = _sorted(input, k, dim, largest) if is_usual else None
     if results is None:
         return torch.topk(input, k, dim, largest, sorted, out=out)

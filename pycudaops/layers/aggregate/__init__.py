@@ -23,12 +23,15 @@ class _Aggregation(Op):
     def upper_shape(self, lower: ArraySpec, weights: ArraySpec | None) -> Shape:
         lower.require_axes(*AXES)
         if weights:
-            weights.require_type(np.float32)
+            weights.require_float()
             weights.require_shape(lower.shape[:2], origin=lower)
         return shape_above(lower.shape, self.level, self.pool)
 
     def geometry(self, lower: Shape) -> Level:
         return Level.above(lower, self.level, self.pool)
+
+    def averaging(self, p: Planner, lower: Shape, source: Buffer, weights: Buffer | None, result: Buffer) -> Averaging:
+        return Averaging(p, self.geometry(lower), self.norm, source, weights and p.as_type(weights, np.float32), result)
 
 
 @dataclass(frozen=True)
@@ -51,13 +54,38 @@ class AverageGradient(_Aggregation):
         return reference.aggregate_gradient(level, self.norm, dupper, lower if self.pool else None, weights)
 
     def plan(self, p: Planner, dupper: Buffer, lower: Buffer | None, weights: Buffer | None, dlower: Buffer) -> None:
-        Averaging(p, self.geometry(dlower.shape), self.norm, dupper, weights, dlower).backward(lower)
+        self.averaging(p, dlower.shape, dupper, weights, dlower).backward(lower)
+
+
+@dataclass(frozen=True)
+class AverageTangent(_Aggregation):
+    """The transpose of `AverageGradient`. It averages `dlower` at the places where `lower` wins its windows."""
+
+    def infer(self, dlower: ArraySpec, lower: ArraySpec | None = None, weights: ArraySpec | None = None) -> ArraySpec:
+        dupper = ArraySpec(self.upper_shape(dlower, weights), dlower.dtype, "dlower")
+        AverageGradient(self.level, self.norm, self.pool, dlower.shape).infer(dupper, lower, weights)
+        return dupper
+
+    def reference(self, dlower: Array, lower: Array | None, weights: Array | None) -> Array:
+        level = self.geometry(dlower.shape)
+        values = dlower if lower is None or not self.pool else reference.at_winners(level, lower, dlower)
+        return reference.average(level, self.norm, values, weights)[0]
+
+    def plan(self, p: Planner, dlower: Buffer, lower: Buffer | None, weights: Buffer | None, dupper: Buffer) -> None:
+        self.averaging(p, dlower.shape, dlower, weights, dupper).tangent(lower)
 
 
 @dataclass(frozen=True)
 class Average(_Aggregation):
     results = ("upper", "upper_weights")
+    constant_results = ("upper_weights",)
     gradient = AverageGradient
+    tangent = AverageTangent
+
+    @property
+    def gradient_ignores(self) -> tuple[str, ...]:
+        """Without pooling only the shape of `lower` matters, and the volume itself can take gigabytes."""
+        return () if self.pool else ("lower",)
 
     def infer(self, lower: ArraySpec, weights: ArraySpec | None = None) -> tuple[ArraySpec, ArraySpec]:
         lower.require_float()
@@ -68,7 +96,7 @@ class Average(_Aggregation):
         return reference.aggregate(self.geometry(lower.shape), self.norm, lower, weights)
 
     def plan(self, p: Planner, lower: Buffer, weights: Buffer | None, upper: Buffer, upper_weights: Buffer) -> None:
-        Averaging(p, self.geometry(lower.shape), self.norm, lower, weights, upper).forward(upper_weights)
+        self.averaging(p, lower.shape, lower, weights, upper).forward(upper_weights)
 
 
 class Aggregate(Layer[Average]):
@@ -76,6 +104,8 @@ class Aggregate(Layer[Average]):
 
     With `pool`, a child is the maximum of a 3 x 3 window, and the maps halve. `norm` says how far a cell with missing
     children makes up for them: fully at 1, and not at all at 0.
+
+    `fprop(lower, weights=None)` returns the upper volume and its weights. `weights` are (H1, W1), and by default ones.
     """
 
     def __init__(self, level: int, *, norm: float = 0.9, pool: bool = True) -> None:
@@ -84,15 +114,6 @@ class Aggregate(Layer[Average]):
         self.norm = check.magnitude("norm", norm)
         self.pool = check.flag("pool", pool)
         super().__init__(Average(self.level, self.norm, self.pool))
-        if not self.pool:
-            del self._kept["lower"]  # A volume can take gigabytes, and then only its shape matters.
-
-    def fprop(
-        self, lower: Any, weights: Any = None, *, out: tuple[Any, Any] | None = None, inference: bool = False
-    ) -> tuple[Any, Any]:
-        """Return the upper volume and its weights. `weights` are float32 (H1, W1), and by default ones."""
-        results: tuple[Any, Any] = self._fprop((lower, weights), out, 1.0, 0.0, inference)
-        return results
 
     def bprop(
         self,
@@ -111,10 +132,8 @@ class Aggregate(Layer[Average]):
         pooling, only the shape of `lower` matters.
         """
         if lower is None:
-            weights = self._last.values.get("weights") if weights is None else weights
-            lower = self._recall("lower") if self.pool else None
-        if lower is not None and input_shape is None:
-            shape = self._shape_of(lower, "lower")
+            given = {} if weights is None else {"weights": weights}
         else:
-            shape = self._find_input_shape(input_shape, out, dupper)
-        return self._backward_for(shape).call((dupper, lower if self.pool else None, weights), out, alpha, beta)[0]
+            given = {"lower": lower if self.pool else None, "weights": weights}
+            input_shape = self.spec_of(lower, "lower").shape if input_shape is None else input_shape
+        return super().bprop(dupper, out=out, alpha=alpha, beta=beta, input_shape=input_shape, wanted=None, **given)

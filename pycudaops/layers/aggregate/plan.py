@@ -41,6 +41,16 @@ class Averaging:
     def forward(self, totals: Buffer) -> None:
         """`totals` are the weights of the upper volume."""
         self._general("sum_weights", (*totals.shape, 1, 1), totals=totals)
+        self._average()
+
+    def tangent(self, lower: Buffer | None) -> None:
+        """With pooling, the source is read where `lower` wins each window."""
+        if not self.level.pool:
+            return self._average()
+        arrays: dict[str, Any] = {"dlower": self.source, "lower": lower, "dupper": self.result}
+        return self._general("aggregate_tangent", self.level.upper, norm=self.norm, **arrays)
+
+    def _average(self) -> None:
         if not self.result.size or self._walk(backward=False):
             return
         if self.level.pool:

@@ -1,19 +1,18 @@
 """A stable sort or top-k along one axis, and its gradient."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from pycudaops.core.elements import Array, Shape, is_float
-from pycudaops.core.spec import surely
-from pycudaops.extend import ArraySpec, Buffer, Checker, Op, Planner
+from pycudaops.core.elements import Array, Shape
+from pycudaops.extend import ArraySpec, Buffer, Checker, Op, Planner, is_float, surely
 from pycudaops.layers.argsort.axis import Axis, with_width
 from pycudaops.layers.argsort.plan_scatter import plan_scatter
 from pycudaops.layers.argsort.plan_sort import plan_sort, takes_one_launch
 from pycudaops.layers.argsort.problem import Rows, SortProblem
 from pycudaops.layers.argsort.reference import first_in_order
-from pycudaops.layers.selection import Selection, Windows, require_routable
+from pycudaops.layers.selection import Selection, Windows, plan_gather, require_routable
 
 WIDTH_LIMIT = 2**31
 
@@ -61,6 +60,28 @@ class Scatter(Op):
 
 
 @dataclass(frozen=True)
+class Gather(Op):
+    """The transpose of `Scatter`: what `indices` point to along `axis`, or 0 for one that is out of range."""
+
+    axis: int = -1
+
+    def infer(self, dx: ArraySpec, indices: ArraySpec) -> ArraySpec:
+        _width(dx, None, self.axis)
+        indices.require_type(np.int32, np.int64)
+        indices.require_shape(with_width(dx.shape, self.axis, indices.shape[self.axis]), origin=dx)
+        return ArraySpec(indices.shape, dx.dtype)
+
+    def reference(self, dx: Array, indices: Array) -> Array:
+        width, zeros = dx.shape[self.axis], np.zeros(with_width(dx.shape, self.axis, 1), dx.dtype)
+        places = np.where((indices >= 0) & (indices < width), indices, width)
+        return np.take_along_axis(np.concatenate([dx, zeros], self.axis), places, self.axis)
+
+    def plan(self, p: Planner, dx: Buffer, indices: Buffer, out: Buffer) -> None:
+        outer, inner = Axis.of(dx.shape, self.axis)
+        plan_gather(p, *(array.view((outer, array.shape[self.axis], inner)) for array in (dx, indices, out)))
+
+
+@dataclass(frozen=True)
 class Sort(Op):
     k: int | None
     descending: bool
@@ -68,7 +89,14 @@ class Sort(Op):
     index_type: str = "int32"
 
     results = ("values", "indices")
+    constant_results = ("indices",)
     gradient = Scatter
+    tangent = Gather
+
+    @property
+    def batch_axis(self) -> Literal["leading", "trailing"]:
+        """A new axis goes at the end from which `axis` is not counted."""
+        return "leading" if self.axis < 0 else "trailing"
 
     def infer(self, x: ArraySpec) -> tuple[ArraySpec, ArraySpec]:
         if not is_float(x.dtype) and not (x.dtype.kind in "biu" and x.dtype.isnative):
@@ -92,9 +120,6 @@ class Sort(Op):
         axis.from_rows(p, results.values, values)
         axis.from_rows(p, results.indices, indices)
 
-    def _is_batch(self, shape: Shape) -> bool:
-        return 0 < self.axis < len(shape) or -len(shape) < self.axis < 0
-
 
 class Argsort(Selection[Sort]):
     """Sorts floats, integers or bools along `axis`, and keeps the first `k`, by default all.
@@ -113,8 +138,9 @@ class Argsort(Selection[Sort]):
         self.index_type = check.choice("index_type", index_type, ("int32", "int64"))
         super().__init__(Sort(self.k, self.descending, self.axis, self.index_type))
 
-    def _default_input_shape(self, dy: Any) -> Shape:
-        return self._shape_of(dy, "dy") if self.k is None else super()._default_input_shape(dy)
+    def default_input_shape(self, dy: Any) -> Shape:
+        return self.spec_of(dy, "dy").shape if self.k is None else super().default_input_shape(dy)
 
-    def _index_rule(self, shape: Shape) -> tuple[Windows, str]:
-        return Windows(shape[self.axis]), f"from 0 to {shape[self.axis] - 1}"
+    def _index_rule(self, dy: ArraySpec, indices: ArraySpec, input_shape: Shape) -> tuple[Windows, str]:
+        width = Scatter(self.k, input_shape, self.axis).infer(dy, indices).shape[self.axis]
+        return Windows(width), f"from 0 to {width - 1}"

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from numpy.typing import DTypeLike
 
-from pycudaops.core.elements import Shape, bits_type
-from pycudaops.extend import Buffer, Planner, ceil_div, divisor
+from pycudaops.core.elements import Shape
+from pycudaops.extend import Buffer, Planner, bits_type, ceil_div, divisor
 
 _THREADS, _TILE_BITS = 256, 11
 _TILE = 1 << _TILE_BITS

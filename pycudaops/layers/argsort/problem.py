@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pycudaops.core.elements import DType, bits_type, is_float
+from pycudaops.core.elements import DType
 from pycudaops.core.source import Source
-from pycudaops.extend import Buffer, Planner
+from pycudaops.extend import Buffer, Planner, bits_type, is_float
 
 DIGITS = 256  # A radix pass takes one byte of the keys.
 TABLE_BYTES = DIGITS * 4  # a number for each digit

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from pycudaops.core.elements import Array, accumulator_type, is_float
+from pycudaops.core.elements import Array
+from pycudaops.extend import accumulator_type, is_float
 
 
 def first_in_order(x: Array, k: int, descending: bool) -> Array:

@@ -50,4 +50,4 @@ class Backtrack(Layer[PassDown]):
 
     def fprop(self, upper: Any, lower: Any) -> Any:
         """Update `lower` in place, and return it. `upper` has the shape that `Aggregate(level)` gives for it."""
-        return self._forward.call((upper, lower))[0]
+        return super().fprop(upper, lower)

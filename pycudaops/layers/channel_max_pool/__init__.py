@@ -1,15 +1,15 @@
 """The maximum over all channels and a square window, and its gradient."""
 
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 
 from pycudaops.core.elements import Array, Shape
-from pycudaops.core.spec import surely
-from pycudaops.extend import ArraySpec, Buffer, Checker, Op, Planner
+from pycudaops.extend import ArraySpec, Buffer, Checker, Op, Planner, surely
 from pycudaops.layers.channel_max_pool import reference
 from pycudaops.layers.channel_max_pool.plan import plan_backward, plan_forward
-from pycudaops.layers.selection import Selection, Windows, require_routable
+from pycudaops.layers.selection import Selection, Windows, plan_gather, require_routable
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,8 @@ class _ChannelPooling(Op):
 
     kernel_size: int
     stride: int
+
+    batch_axis = 0
 
     def pooled_shape(self, x: ArraySpec) -> Shape:
         x.require_axes("B", "C", "H", "W")
@@ -54,9 +56,27 @@ class Unpool(_ChannelPooling):
 
 
 @dataclass(frozen=True)
+class GatherWinners(_ChannelPooling):
+    """The transpose of `Unpool`, for indices that are in their windows."""
+
+    def infer(self, dx: ArraySpec, indices: ArraySpec) -> ArraySpec:
+        indices.require_type(np.int32, np.int64)
+        indices.require_shape(self.pooled_shape(dx), origin=dx)
+        return ArraySpec(indices.shape, dx.dtype)
+
+    def reference(self, dx: Array, indices: Array) -> Array:
+        return np.take_along_axis(dx.reshape(len(dx), -1), indices.reshape(len(dx), -1), 1).reshape(indices.shape)
+
+    def plan(self, p: Planner, dx: Buffer, indices: Buffer, out: Buffer) -> None:
+        plan_gather(p, *(array.view((dx.shape[0], prod(array.shape[1:]), 1)) for array in (dx, indices, out)))
+
+
+@dataclass(frozen=True)
 class PoolChannels(_ChannelPooling):
     results = ("maxima", "indices")
+    constant_results = ("indices",)
     gradient = Unpool
+    tangent = GatherWinners
 
     def infer(self, x: ArraySpec) -> tuple[ArraySpec, ArraySpec]:
         x.require_float()
@@ -83,6 +103,6 @@ class ChannelMaxPool(Selection[PoolChannels]):
         self.stride = self.kernel_size if stride is None else check.integer("stride", stride)
         super().__init__(PoolChannels(self.kernel_size, self.stride))
 
-    def _index_rule(self, shape: Shape) -> tuple[Windows, str]:
-        windows = PoolChannels(self.kernel_size, self.stride).windows(shape)
-        return windows, f"in its own window of the input, which is {shape}"
+    def _index_rule(self, dy: ArraySpec, indices: ArraySpec, input_shape: Shape) -> tuple[Windows, str]:
+        Unpool(self.kernel_size, self.stride, input_shape).infer(dy, indices)
+        return self.op.windows(input_shape), f"in its own window of the input, which is {input_shape}"

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from pycudaops.core.elements import Array, accumulator_type
+from pycudaops.core.elements import Array
+from pycudaops.extend import accumulator_type
 from pycudaops.layers.pyramid.reference import slabs
 from pycudaops.layers.selection import Windows
 

@@ -5,8 +5,7 @@ from functools import partial
 from typing import Any
 
 from pycudaops.core.elements import Array, Shape
-from pycudaops.core.spec import surely
-from pycudaops.extend import ArraySpec, Buffer, Checker, Op, Planner, accumulator_type
+from pycudaops.extend import ArraySpec, Buffer, Checker, Op, Planner, accumulator_type, surely
 from pycudaops.layers.image import Images, infer_gradient, sides_of, with_sides
 from pycudaops.layers.pooling import fast, general, tiling, wide
 from pycudaops.layers.pooling.problem import Problem
@@ -25,6 +24,8 @@ class _Pooling(Op):
     down: AxisFilter
     across: AxisFilter
     layout: str
+
+    batch_axis = 0
 
     def pooled_shape(self, x: ArraySpec) -> Shape:
         down, across, (rows, columns) = self.down, self.across, sides_of(x, self.layout)
@@ -80,6 +81,7 @@ class Spread(_Pooling):
 class Pool(_Pooling):
     gradient = Spread
     linear = True
+    adapts_layout = True
 
     def infer(self, x: ArraySpec) -> ArraySpec:
         x.require_float()

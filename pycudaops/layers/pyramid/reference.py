@@ -5,7 +5,8 @@ from math import prod
 
 import numpy as np
 
-from pycudaops.core.elements import Array, DType, Shape, accumulator_type
+from pycudaops.core.elements import Array, DType, Shape
+from pycudaops.extend import accumulator_type
 from pycudaops.layers.pyramid.level import Level
 
 _SLAB_ELEMENTS = 2**20
@@ -84,8 +85,14 @@ def _all_child_values(level: Level, lower: Array) -> Array:
     return values
 
 
+def at_winners(level: Level, lower: Array, other: Array) -> Array:
+    """Return the `child_values` that `other` would have if the winner of each window were that of `lower`."""
+    maxima, places = _winners(_pad(lower, level.valued))
+    return np.where(maxima == -np.inf, maxima, _pad(other, level.valued).take(places))
+
+
 def _child_weights(level: Level, weights: Array | None, rows: slice, dtype: DType) -> list[Array]:
-    given = np.broadcast_to(np.float32(1), level.lower[:2]) if weights is None else weights
+    given = np.broadcast_to(np.float32(1), level.lower[:2]) if weights is None else weights.astype(np.float32)
     return [_relatives(given, child, rows, level.upper).astype(dtype)[..., None, None] for child in level.children]
 
 
@@ -135,7 +142,7 @@ def aggregate_gradient(level: Level, norm: float, dupper: Array, lower: Array | 
     for rows in slabs(level.lower):
         dvalues = np.sum([_relatives(dsums, parent, rows, cells) for parent in level.parents], axis=0)
         if weights is not None:
-            dvalues *= weights[rows, :, None, None]
+            dvalues *= weights[rows, :, None, None].astype(np.float32)
         if lower is None:
             dlower[rows] = dvalues
             continue

@@ -8,7 +8,6 @@ import numpy as np
 from pycudaops.core.elements import Array, Shape
 from pycudaops.extend import ArraySpec, Benchmark, Case, random_array
 from pycudaops.extend.declarations import Peer
-from pycudaops.layers.image import ImageLayer
 from pycudaops.testing.cases.dice import Dice
 
 
@@ -17,7 +16,7 @@ def in_layout(layout: str, nchw: Shape) -> Shape:
 
 
 def image_case(
-    layer: ImageLayer[Any],
+    layer: Any,
     method: str,
     shape: Shape,
     dtype: str,
@@ -40,13 +39,13 @@ def image_case(
     return Case(layer, method, f"{dtype}{list(given)}", inputs, keywords, offsets, exact)
 
 
-def both_passes(layer: ImageLayer[Any], nchw: Shape, dtype: str = "float32", **options: Any) -> list[Case]:
+def both_passes(layer: Any, nchw: Shape, dtype: str = "float32", **options: Any) -> list[Case]:
     shape = in_layout(layer.layout, nchw)
     return [image_case(layer, method, shape, dtype, **options) for method in ("fprop", "bprop")]
 
 
 def image_benchmarks(
-    layer: ImageLayer[Any], label: str, nchw: Shape, dtype: str, peers: Callable[[str], Mapping[str, Peer]]
+    layer: Any, label: str, nchw: Shape, dtype: str, peers: Callable[[str], Mapping[str, Peer]]
 ) -> Iterator[Benchmark]:
     """Return the rows for both passes. The first axis repeats in twos, which keeps the NumPy check short."""
     first, *rest = in_layout(layer.layout, nchw)
@@ -56,6 +55,6 @@ def image_benchmarks(
         yield Benchmark(f"{label} {dtype} {layer.layout} {method}", case, first // period, peers(method))
 
 
-def random_image_case(dice: Dice, layer: ImageLayer[Any], nchw: Shape) -> Case:
+def random_image_case(dice: Dice, layer: Any, nchw: Shape) -> Case:
     shape, offsets = in_layout(layer.layout, nchw), (dice.offset(), dice.offset())
     return image_case(layer, dice.method(), shape, dice.dtype(), offsets=offsets, **dice.blend())

@@ -8,7 +8,7 @@ import numpy as np
 
 from pycudaops.core.elements import Array, Shape
 from pycudaops.extend import BadCall, Benchmark, Case, Declaration, random_array
-from pycudaops.layers.aggregate import Aggregate
+from pycudaops.layers.aggregate import Aggregate, AverageTangent
 from pycudaops.layers.pyramid.level import Level
 from pycudaops.testing.cases.dice import Dice
 from pycudaops.testing.cases.volumes import below, benchmark_volumes, label, scores
@@ -47,6 +47,13 @@ def aggregate_case(
     return _case(layer, method, shape, f"{data} {dtype}", make, **{"weighted": True, **options})
 
 
+def tangent_case(pool: bool, shape: Shape, dtype: str) -> Case:
+    def inputs(rng: np.random.Generator) -> list[Array]:
+        return [random_array(rng, shape, dtype), scores(rng, shape, dtype, "awkward"), _weights(rng, shape)]
+
+    return Case(AverageTangent(2, 0.9, pool), "__call__", f"{dtype}{list(shape)}", inputs)
+
+
 def cases() -> Iterator[Case]:
     def both(layer: Aggregate, shape: Shape, *arguments: str, **options: Any) -> list[Case]:
         return [aggregate_case(layer, method, shape, *arguments, **options) for method in ("fprop", "bprop")]
@@ -68,6 +75,9 @@ def cases() -> Iterator[Case]:
         yield from both(Aggregate(level, pool=False), (2, 3, 11, 1025), "float16", data, offset=1)
     yield aggregate_case(Aggregate(2, pool=False), "bprop", (3, 2, 7, 1100), alpha=0.7, beta=-0.3)
     yield from both(Aggregate(1), (2, 2, 35, 900), "bfloat16", offset=3)
+    yield tangent_case(True, (3, 4, 8, 7), "float16")
+    yield tangent_case(True, (3, 4, 5, 6), "float64")
+    yield tangent_case(False, (3, 4, 8, 7), "float32")
 
 
 def random_case(seed: int) -> Case:
@@ -96,7 +106,7 @@ BAD_CALLS = [
     BadCall(TypeError, "pool is 1", lambda _: Aggregate(1, pool=1)),  # type: ignore[arg-type]
     BadCall(ValueError, r"lower has shape \(3, 4, 5\), but must be 4-D", _fprop(_LOWER[0])),
     BadCall(TypeError, "lower has type int32", _fprop(_LOWER.astype(np.int32))),
-    BadCall(TypeError, "weights has type float64, but must be float32", _fprop(_LOWER, _WEIGHTS.astype(float))),
+    BadCall(TypeError, "weights has type int64", _fprop(_LOWER, _WEIGHTS.astype(np.int64))),
     BadCall(ValueError, r"weights has shape \(3, 2\), but must be \(2, 3\)", _fprop(_LOWER, _WEIGHTS.T)),
     BadCall(
         ValueError,

@@ -9,7 +9,7 @@ import numpy as np
 
 from pycudaops.core.elements import Array, Shape
 from pycudaops.extend import BadCall, Benchmark, Case, Declaration, random_array
-from pycudaops.layers.argsort import Argsort
+from pycudaops.layers.argsort import Argsort, Gather
 from pycudaops.layers.argsort.axis import with_width
 from pycudaops.testing.cases.dice import Dice
 
@@ -77,6 +77,16 @@ def scatter_case(
     return Case(
         Argsort(k, axis=axis), "bprop", description, inputs, keywords, (offset, offset), exact, named=("indices",)
     )
+
+
+def gather_case(shape: Shape, axis: int, dtype: str, index_type: str) -> Case:
+    """Some of the indices are out of range."""
+
+    def inputs(rng: np.random.Generator) -> list[Array]:
+        indices = rng.integers(-1, shape[axis] + 1, with_width(shape, axis, 5))
+        return [random_array(rng, shape, dtype), indices.astype(index_type)]
+
+    return Case(Gather(axis), "__call__", f"{dtype}{list(shape)}, indices={index_type}", inputs, exact=True)
 
 
 def cases() -> Iterator[Case]:
@@ -149,6 +159,9 @@ def cases() -> Iterator[Case]:
     yield scatter_case(70_000, (1, 2**19 + 1))
     yield scatter_case(5000, (1, 2048 * 8192 + 1), "float16")
     yield scatter_case(5, (3, 40), "bfloat16", "int64", alpha=2.0)
+
+    yield gather_case((7, 9, 11), 1, "float16", "int32")
+    yield gather_case((70, 9), -1, "float64", "int64")
 
 
 def random_case(seed: int) -> Case:

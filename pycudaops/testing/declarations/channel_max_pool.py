@@ -8,7 +8,7 @@ import numpy as np
 
 from pycudaops.core.elements import Array, Shape
 from pycudaops.extend import BadCall, Benchmark, Case, Declaration, random_array
-from pycudaops.layers.channel_max_pool import ChannelMaxPool
+from pycudaops.layers.channel_max_pool import ChannelMaxPool, GatherWinners
 from pycudaops.testing.cases.dice import Dice
 from pycudaops.testing.cases.volumes import benchmark_volumes, label, scores
 from pycudaops.testing.checks.samples import Piece, RepeatedArray
@@ -79,6 +79,11 @@ def cases() -> Iterator[Case]:
     yield unpool_case(overlapping, (2, 2, 50, 51), "float64", alpha=0.7, beta=-0.3, check=False, offset=1)
     yield unpool_case(sparse, (3, 2, 10, 9), "float16", alpha=2.0, beta=1.0)
     yield unpool_case(blocks, (0, 3, 4, 4))
+
+    def winners(rng: np.random.Generator) -> list[Array]:
+        return [random_array(rng, (2, 3, 9, 8), "float32"), _indices(rng, ChannelMaxPool(3, 2), (2, 3, 9, 8))]
+
+    yield Case(GatherWinners(3, 2), "__call__", "float32[2, 3, 9, 8]", winners, exact=True)
 
 
 def random_case(seed: int) -> Case:

@@ -12,7 +12,6 @@ import numpy as np
 from pycudaops.core.elements import Array, Shape
 from pycudaops.extend import BadCall, Case, Declaration, Op
 from pycudaops.flow import Flow, colour, describe, fit, grid, hints, levels, overlap, refine, search, seeds
-from pycudaops.flow.stages import run_on_host
 from pycudaops.matching.levels import count_bests
 from pycudaops.testing.cases.dice import Dice
 from pycudaops.testing.timing.flow_timings import timings
@@ -25,7 +24,7 @@ class _Scene:
         self.rng, (pairs, *sides) = rng, shape
         self.pixel_grid, self.seed_grid = (2 * pairs, *sides), grid.halved((2 * pairs, *sides))
         noise = rng.integers(40 * grid.STEPS, size=(*shape, 4), dtype=np.uint16)
-        self.a = run_on_host(describe.Filter((1, 6, 1), 1), noise)
+        self.a = describe.Filter((1, 6, 1), 1)(noise)
         self.b = np.roll(self.a, (1, 2), axis=(1, 2)) + rng.integers(8, size=self.a.shape, dtype=np.uint16)
 
     def _near(self, where: Shape, spread: float, strays: float = 0.1) -> Array:
@@ -35,7 +34,7 @@ class _Scene:
         return np.asarray(np.rint(32 * (true + scales * self.rng.standard_normal((*where, 2)))) / 32, np.float32)
 
     def descriptors(self) -> list[Array]:
-        return [run_on_host(describe.DescribeForSearch(), 6 * frame) for frame in (self.a, self.b)]
+        return [describe.DescribeForSearch()(6 * frame) for frame in (self.a, self.b)]
 
     def guides(self) -> list[Array]:
         return [frame[:, ::2, ::2].copy() for frame in (self.a, self.b)]
@@ -62,19 +61,19 @@ class _Scene:
 
     def moments(self, passes: int) -> list[Array]:
         """Return moments after some passes, and the decays for the next. They are scaled to about 1."""
-        moments, *decays, _ = run_on_host(fit.StartMoments(), self.seeds(), self.models(), *self.guides())
+        moments, *decays, _ = fit.StartMoments()(self.seeds(), self.models(), *self.guides())
         decays = [np.sqrt(np.sqrt(each)) for each in decays]
         for n in range(passes):
-            moments = run_on_host(fit.SpreadMoments(), moments, decays[n % 2]) / 8
+            moments = fit.SpreadMoments()(moments, decays[n % 2]) / 8
         return [moments / 8, decays[passes % 2]]
 
     def linearised(self) -> list[Array]:
         flow = self.flow()
-        return [self.a, self.b, run_on_host(refine.WarpTarget(), self.a, self.b, flow), flow, self.models()]
+        return [self.a, self.b, refine.WarpTarget()(self.a, self.b, flow), flow, self.models()]
 
     def system(self) -> list[Array]:
         flow = (arrays := self.linearised())[3]
-        return [run_on_host(refine.Linearise(), *arrays), flow]
+        return [refine.Linearise()(*arrays), flow]
 
     def overlapping(self) -> list[Array]:
         """Return the frames at half size, the second of which is partly unrelated, and a flow."""
@@ -140,7 +139,7 @@ def _level_cases(
         return [images]
 
     def with_brightness(rng: np.random.Generator) -> list[Array]:
-        return [images := inputs(rng)[0], run_on_host(levels.MeasureBrightness(planar), images)]
+        return [images := inputs(rng)[0], levels.MeasureBrightness(planar)(images)]
 
     text = f"{dtype}{list(shape)}, {kind} from {offset} by {scale}"
     yield Case(levels.MeasureBrightness(planar), "__call__", text, inputs, offsets=(1, 0))

@@ -75,7 +75,7 @@ BAD_CALLS = [
     BadCall(ValueError, "strength is inf", lambda _: RadialMask(1, strength=np.inf)),
     BadCall(ValueError, "corr has shape .* must be 4-D", _fprop(_CORR[0], _TARGETS)),
     BadCall(TypeError, "corr has type int64", _fprop(_CORR.astype(np.int64), _TARGETS)),
-    BadCall(TypeError, "targets has type float64, but must be float32", _fprop(_CORR, _TARGETS.astype(float))),
+    BadCall(TypeError, "targets has type int64", _fprop(_CORR, _TARGETS.astype(np.int64))),
     BadCall(ValueError, r"targets has shape \(2, 3\), but must be \(2, 3, 2\)", _fprop(_CORR, _TARGETS[..., 0])),
     BadCall(ValueError, "bprop needs targets", lambda put: RadialMask(2).bprop(put(_CORR))),
     BadCall(

@@ -23,21 +23,35 @@ def _flow(rng: np.random.Generator, nchw: Shape, kind: str) -> Array:
         flow = np.where(
             rng.random(flow.shape) < 0.05, rng.choice([np.nan, np.inf, -np.inf, 3e9, -1e30], flow.shape), flow
         )
-    return np.asarray(flow, np.float32)
+    return np.asarray(flow)
 
 
 def warp_case(
-    layer: Warp, method: str, nchw: Shape, dtype: str = "float32", kind: str = "smooth", **options: Any
+    layer: Warp,
+    method: str,
+    nchw: Shape,
+    dtype: str = "float32",
+    kind: str = "smooth",
+    flow_type: str = "float32",
+    **options: Any,
 ) -> Case:
     shape, backward = in_layout(layer.layout, nchw), method == "bprop"
 
     def inputs(rng: np.random.Generator) -> list[Array]:
-        flow = np.ascontiguousarray(np.moveaxis(_flow(rng, nchw, kind), 1, layer.layout.index("C")))
+        with np.errstate(over="ignore"):
+            flow = np.moveaxis(_flow(rng, nchw, kind), 1, layer.layout.index("C")).astype(flow_type, order="C")
         return [*(random_array(rng, shape, dtype) for _ in range(1 + backward)), flow]
 
     offsets, named = options.pop("offsets", (0, 0)), ("x", "flow") if backward else ()
     return Case(
-        layer, method, f"{dtype}{list(shape)}, {kind}", inputs, options, offsets, named=named, repeatable=not backward
+        layer,
+        method,
+        f"{dtype}{list(shape)}, {kind} {flow_type}",
+        inputs,
+        options,
+        offsets,
+        named=named,
+        repeatable=not backward,
     )
 
 
@@ -52,14 +66,18 @@ def cases() -> Iterator[Case]:
         yield warp_case(Warp(layout="NHWC"), method, (1, 6, 21, 30))
         yield warp_case(Warp(padding_mode="replicate"), method, (3, 1, 1, 1), kind="wild")
         yield warp_case(planar, method, (2, 0, 3, 4))
-    yield warp_case(planar, "fprop", (2, 3, 13, 70), alpha=0.7, beta=-0.3)
+        yield warp_case(planar, method, (2, 3, 13, 70), alpha=0.7, beta=-0.3)
+        yield warp_case(packed, method, (2, 3, 9, 22), "float32", "wild", flow_type="float16")
+        yield warp_case(planar, method, (2, 3, 9, 22), "bfloat16", "wild", flow_type="float64")
+    for wanted in ("x", "flow"):
+        yield warp_case(packed, "bprop", (2, 3, 9, 22), wanted=(wanted,))
 
 
 def random_case(seed: int) -> Case:
     dice = Dice(seed)
     layer = Warp(padding_mode=dice.choice(("zeros", "replicate")), layout=dice.choice(("NCHW", "NHWC")))
     shape = dice.shape(4, 40, 30, 90, elements=30_000)
-    return warp_case(layer, dice.method(), shape, dice.dtype(), dice.choice(("smooth", "wild")))
+    return warp_case(layer, dice.method(), shape, dice.dtype(), dice.choice(("smooth", "wild")), dice.dtype())
 
 
 _X, _FLOW = np.ones((1, 3, 4, 5), np.float32), np.ones((1, 2, 4, 5), np.float32)
@@ -74,7 +92,7 @@ BAD_CALLS = [
     BadCall(ValueError, "layout is 'CHWN'", lambda _: Warp(layout="CHWN")),
     BadCall(ValueError, "x has shape .* must be 4-D", _fprop(_X[0], _FLOW)),
     BadCall(TypeError, "x has type uint8", _fprop(_X.astype(np.uint8), _FLOW)),
-    BadCall(TypeError, "flow has type float64, but must be float32", _fprop(_X, _FLOW.astype(float))),
+    BadCall(TypeError, "flow has type int64", _fprop(_X, _FLOW.astype(np.int64))),
     BadCall(
         ValueError, r"flow has shape \(1, 4, 5, 2\), but must be \(1, 2, 4, 5\)", _fprop(_X, _FLOW.reshape(1, 4, 5, 2))
     ),
