@@ -4,6 +4,7 @@
 // An index outside the row is skipped, and repeated ones cannot make a kernel write out of bounds.
 #include "blend.cuh"
 #include "divide.cuh"
+#include "shared.cuh"
 #include "staging.cuh"
 
 using T = ELEMENT;
@@ -11,8 +12,6 @@ using Accumulator = AccumulatorOf<T>;
 using Given = GIVEN_INDEX;
 
 constexpr int kBatch = 8;  // loads in flight
-
-extern __shared__ uint4 shared_memory[];
 
 template <class Integer>
 __device__ __forceinline__ bool is_below(Integer index, unsigned limit) {
@@ -80,11 +79,15 @@ struct Bins {
     Divisor segments, tiles;
 };
 
+struct Shared {
+    unsigned values, grouped, starts, shifts;
+};
+
 // A block owns a tile of a row's entries. With GROUPED it groups them by bin in shared memory, so that it claims room
 // in each bin once and writes adjacent entries together. That is pointless once there are as many bins as entries.
 extern "C" __global__ void __launch_bounds__(BIN_THREADS)
 fill_bins(const T* __restrict__ dy, const Given* __restrict__ indices, T* __restrict__ binned,
-          unsigned short* __restrict__ places, unsigned* __restrict__ sizes, Bins bins) {
+          unsigned short* __restrict__ places, unsigned* __restrict__ sizes, Bins bins, const Shared shared) {
     unsigned row = blockIdx.x;
     const unsigned first = divmod_in_place(row, bins.tiles) * BIN_ITEMS * BIN_THREADS, segments = bins.segments.value;
     sizes += size_t(row) * segments;
@@ -105,10 +108,10 @@ fill_bins(const T* __restrict__ dy, const Given* __restrict__ indices, T* __rest
     }
 
 #if GROUPED
-    auto* const values = reinterpret_cast<Bits<T, 1>*>(shared_memory);
-    unsigned* const grouped = reinterpret_cast<unsigned*>(values + BIN_ITEMS * BIN_THREADS);
-    unsigned* const starts = grouped + BIN_ITEMS * BIN_THREADS;  // of each bin in the tile, and then the tile's end
-    unsigned* const shifts = starts + segments + 1;              // from a place in the tile to a slot in the bin
+    auto* const values = shared_array<Bits<T, 1>>(shared.values);
+    unsigned* const grouped = shared_array<unsigned>(shared.grouped);
+    unsigned* const starts = shared_array<unsigned>(shared.starts);  // of each bin in the tile, and then the tile's end
+    unsigned* const shifts = shared_array<unsigned>(shared.shifts);  // from a place in the tile to a slot in the bin
 
     for (unsigned bin = threadIdx.x; bin <= segments; bin += BIN_THREADS) starts[bin] = 0;
     __syncthreads();

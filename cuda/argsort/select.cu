@@ -2,6 +2,7 @@
 //
 // A block holds a tile's keys in registers, and finds the k-th. What it writes is a shorter row of candidates with the
 // same first k, so the plan repeats this until the row is short enough to sort.
+#include "shared.cuh"
 #include "threshold.cuh"
 
 // `tables` holds zeros, kDigits of them for each byte of a key.
@@ -15,16 +16,19 @@ __device__ __forceinline__ Threshold find_threshold(const Key (&keys)[ITEMS], un
     }
 }
 
+struct Shared {
+    unsigned tables, warp_totals, votes, chosen;
+};
+
 // A row's tiles differ in length by at most 1, and each has at least k items.
 // A null `in_indices` stands for 0, 1, 2, ...
 extern "C" __global__ void __launch_bounds__(256, 4)
 select_first(const Raw* __restrict__ in, const int* __restrict__ in_indices, Raw* __restrict__ values,
-             int* __restrict__ indices, unsigned width, unsigned k, Divisor tiles) {
-    extern __shared__ uint4 shared_memory[];
-    unsigned* const tables = reinterpret_cast<unsigned*>(shared_memory);
-    unsigned* const warp_totals = tables + sizeof(Raw) * kDigits;
-    uint2* const votes = reinterpret_cast<uint2*>(warp_totals + 32);  // on 32 items: which are below, and which tie
-    unsigned short* const chosen = reinterpret_cast<unsigned short*>(votes + blockDim.x);
+             int* __restrict__ indices, unsigned width, unsigned k, Divisor tiles, const Shared shared) {
+    unsigned* const tables = shared_array<unsigned>(shared.tables);
+    unsigned* const warp_totals = shared_array<unsigned>(shared.warp_totals);
+    uint2* const votes = shared_array<uint2>(shared.votes);  // on 32 items: which are below, and which tie
+    unsigned short* const chosen = shared_array<unsigned short>(shared.chosen);
 
     unsigned row = blockIdx.x;
     const unsigned tile = divmod_in_place(row, tiles), shorter = divide(width, tiles);

@@ -2,6 +2,7 @@
 //
 // Only keys and positions move. At the end each position fetches its value, and its index: the position itself or, if
 // the row holds candidates from select.cu, the index that came with it.
+#include "shared.cuh"
 #include "sorting.cuh"
 
 // With STRIDED, the arrays are (outer, width, inner), so the items of a row are `inner` apart, and `in_indices` is null.
@@ -152,7 +153,6 @@ extern "C" __global__ void sort_in_warp(const Raw* __restrict__ in, const int* _
         own = sort_whole_keys(row);
 
     // The order passes through shared memory, so that adjacent lanes write adjacent results.
-    extern __shared__ uint4 shared_memory[];
     unsigned char* const order = reinterpret_cast<unsigned char*>(shared_memory) + threadIdx.x / 32 * 32 * ITEMS;
     store_shared<ITEMS>(order + lane() * ITEMS, reinterpret<Bits<unsigned char, ITEMS>>(own));
     __syncwarp();
@@ -174,14 +174,17 @@ extern "C" __global__ void sort_in_warp(const Raw* __restrict__ in, const int* _
 
 #else
 
+struct Shared {
+    unsigned tables, tile;
+};
+
 // A block owns a row, and sorts it by radix, a byte at a time from the lowest. An entry is one word: the position,
 // under the 16 bits of its key that are being sorted. The next 16 are looked up by position, in the same shared memory.
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1)
 sort_in_block(const Raw* __restrict__ in, const int* __restrict__ in_indices, Raw* __restrict__ values,
-              INDEX* __restrict__ indices, unsigned width, unsigned k, RowLayout layout) {
-    extern __shared__ uint4 shared_memory[];
-    unsigned* const tables = reinterpret_cast<unsigned*>(shared_memory);
-    unsigned* const tile = tables + (1 + blockDim.x / 32) * kDigits;
+              INDEX* __restrict__ indices, unsigned width, unsigned k, RowLayout layout, const Shared shared) {
+    unsigned* const tables = shared_array<unsigned>(shared.tables);
+    unsigned* const tile = shared_array<unsigned>(shared.tile);
     const int first = first_position(ITEMS), left = width - first, step = layout.step();
     in += layout.start(blockIdx.x, width) + first * step;
 

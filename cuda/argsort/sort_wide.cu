@@ -2,9 +2,8 @@
 //
 // count_digits counts the digits of every pass in one reading. Then move_by_digit runs once for each byte, from the
 // lowest: a stable sort by that byte, in which a block owns a tile of a row. Between passes the arrays hold keys.
+#include "shared.cuh"
 #include "stretch.cuh"
-
-extern __shared__ uint4 shared_memory[];
 
 // `totals` is (rows, bytes, digits), and holds zeros at first. There are COPIES of each counter, which keeps the lanes
 // of a warp in different banks. Two bytes share a word, so a block may see at most 65,535 * COPIES items.
@@ -76,16 +75,26 @@ struct Finish {
     unsigned x_width;
 };
 
+constexpr unsigned kTile = ITEMS * THREADS;
+
+// All its sizes are constants here, which saves registers. So the compiler checks the plan's count of its bytes.
+struct Shared {
+    unsigned shifts[kDigits];  // from a place in the tile to one in the row
+    unsigned tables[(1 + THREADS / 32) * kDigits];
+    int sorted_indices[kTile];
+    Raw sorted_keys[kTile];
+};
+static_assert(sizeof(Shared) == SHARED_BYTES, "the plan's layout of shared memory must be this one");
+
 // The tile is sorted in shared memory first, so that the items of each digit leave together. A null `in_indices` stands
 // for 0, 1, 2, ...
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 move_by_digit(const Raw* __restrict__ in, const int* __restrict__ in_indices, Raw* __restrict__ out,
               int* __restrict__ out_indices, const Pass pass, const Finish finish) {
-    constexpr unsigned kTile = ITEMS * THREADS;
-    unsigned* const shifts = reinterpret_cast<unsigned*>(shared_memory);  // from a place in the tile to one in the row
-    unsigned* const tables = shifts + kDigits;
-    int* const sorted_indices = reinterpret_cast<int*>(tables + (1 + THREADS / 32) * kDigits);
-    Raw* const sorted_keys = reinterpret_cast<Raw*>(sorted_indices + kTile);
+    Shared& shared = *shared_array<Shared>(0);
+    unsigned *const shifts = shared.shifts, *const tables = shared.tables;
+    int* const sorted_indices = shared.sorted_indices;
+    Raw* const sorted_keys = shared.sorted_keys;
 
     // Tiles are taken in order, whichever blocks start first, so those that this one waits for are already running.
     if (threadIdx.x == 0) shifts[0] = atomicAdd(pass.tickets, 1u);

@@ -11,17 +11,18 @@
 #include "pyramid/level.cuh"
 #include "pyramid/rectify.cuh"
 #include "reach.cuh"
+#include "shared.cuh"
 #include "staging.cuh"
 #include "tensor_cores.cuh"
 
 constexpr int kPatches = 16 * TILES, kSteps = DEPTH / 16;
 constexpr int kStageBytes = 64 * DEPTH * sizeof(__half);
 constexpr int kPatchWords = PATCH_WORDS;
+static_assert(2 * kStageBytes + THREADS / 32 * kPatches * kPatchWords * sizeof(unsigned) == MOST_SHARED_BYTES,
+              "the plan's layout of shared memory must be this one: two stages, and then each warp's scores");
 static_assert(STRIP_CELLS == 31, "every lane but the first has a cell");
 static_assert(kPatchWords >= 3 * 32, "a patch keeps three rows of scores");
 static_assert(DEPTH % 32 == 16, "so that rows of descriptors start on different banks");
-
-extern __shared__ uint4 shared_memory[];
 
 struct Sweep {
     int first_patch, patches;  // of this launch

@@ -21,9 +21,7 @@ struct Blur {
 extern "C" __global__ void __launch_bounds__(256)
 describe_pixels(const PIXEL* __restrict__ image, float* __restrict__ planes, int rows, int columns, int channels,
                 float gain, const Blur blur) {
-    extern __shared__ uint4 shared_memory[];
-    float* const smooth = reinterpret_cast<float*>(shared_memory);
-    float *const first = smooth + kSide * kSide, *const second = first + kSide * kSide;
+    __shared__ float smooth[kSide * kSide], first[kSide * kSide], second[kSide * kSide];
     image += (long long)blockIdx.y * rows * columns * channels, planes += 8ll * blockIdx.y * rows * columns;
     const int across = (columns + kTile - 1) / kTile;
     const int top = int(blockIdx.x) / across * kTile - kHalo, left = int(blockIdx.x) % across * kTile - kHalo;

@@ -8,6 +8,7 @@
 //   pool_tiled   passes one filter's result to the other through shared memory. The big side is then read or written
 //                as flat rows, whatever the channel count and alignment.
 #include "rows.cuh"
+#include "shared.cuh"
 #include "staging.cuh"
 
 #if !TILED
@@ -48,6 +49,7 @@ struct Tile {
     int bands;
     int pitch;        // of a row in shared memory
     int margin;       // elements of that row before the strip, for the padding
+    unsigned spare;   // the byte at which staged rows start in shared memory, after the rows of all bands
     Divisor slices;   // of the channels
     Divisor strips;   // across the image
     Divisor vectors;  // of FLAT_WIDTH elements, that cover a row in shared memory
@@ -61,7 +63,6 @@ extern "C" __global__ void __launch_bounds__(256, RESIDENT_BLOCKS)
 pool_tiled(const T* __restrict__ in, T* __restrict__ out, Blend<T> blend,
            const __grid_constant__ Weights<Y, Accumulator> down, const __grid_constant__ Weights<X, Accumulator> across,
            const Geometry g, Index all_bands, const Tile tile) {
-    extern __shared__ uint4 shared_memory[];
     Accumulator* const middle = reinterpret_cast<Accumulator*>(shared_memory);
 
     unsigned block = blockIdx.x;
@@ -74,7 +75,7 @@ pool_tiled(const T* __restrict__ in, T* __restrict__ out, Blend<T> blend,
 
 #if STAGED_IN || STAGED_OUT
     // The input has been used by the time that there is any output, so they share their space.
-    void* const spare = shared_memory + (tile.bands * kTileRows * tile.pitch * sizeof(Accumulator) + 15) / 16;
+    void* const spare = shared_array<char>(tile.spare);
     const BandPair top = locate(in, out, g, first_band, 0, 0);
     const BandPair bottom = locate(in, out, g, first_band + bands - 1, 0, 0);
     const Staging<T> staged_in(spare, top.in.nearest_row(0), bottom.in.nearest_row(Y::inputs));

@@ -7,6 +7,7 @@
 // cells of one column, and wraps around at the end of the row. Each stop on the walk is one band of one map, which
 // passes through shared memory, so rows need no alignment.
 #include "averaging.cuh"
+#include "shared.cuh"
 #include "staging.cuh"
 
 constexpr int kRows = POOL ? 2 * CELLS + 1 : CELLS;  // that a thread reads
@@ -32,7 +33,7 @@ struct Stop {
     Accumulator weight;            // of the lower patch
     Accumulator factors[16];       // of the upper patch, by mask
 };
-static_assert(sizeof(Stop) <= STOP_BYTES, "the plan must allot enough shared memory for each stop");
+static_assert(sizeof(Stop) <= STOP_ROOM * sizeof(Accumulator), "a stop must fit in the room that the plan gives it");
 
 // A thread's values, and which of them exist, in bits 0, 4, 8 and so on.
 struct Terms {
@@ -130,12 +131,15 @@ __device__ __forceinline__ void write_sums(Terms sums, const Stop& stop, T* cell
     }
 }
 
+struct Shared {
+    unsigned stages, stops;
+};
+
 extern "C" __global__ void MAX_REGISTERS(REGISTERS)
 aggregate_walk(const T* __restrict__ in, const float* __restrict__ weights, T* __restrict__ out, Blend<T> blend,
-               Accumulator norm, const __grid_constant__ Level level, const Walk walk) {
-    extern __shared__ uint4 shared_memory[];
-    char* const stages = reinterpret_cast<char*>(shared_memory);
-    Stop* const stops = reinterpret_cast<Stop*>(stages + STAGES * walk.stage_bytes);
+               Accumulator norm, const __grid_constant__ Level level, const Walk walk, const Shared shared) {
+    char* const stages = shared_array<char>(shared.stages);
+    Stop* const stops = shared_array<Stop>(shared.stops);
     const Volume source = BACKWARD ? level.upper : level.lower, result = BACKWARD ? level.lower : level.upper;
     const int spacing = level.a + level.b, ahead = BACKWARD ? level.b : level.a;
 

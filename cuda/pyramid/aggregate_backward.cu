@@ -6,21 +6,25 @@
 // and aggregate_general.cu does the work again. Blending cannot be done twice, so it has a launch that only looks.
 #include "averaging.cuh"
 #include "bands.cuh"
+#include "shared.cuh"
+
+struct Shared {
+    unsigned factors, sums;
+};
 
 extern "C" __global__ void MAX_REGISTERS(REGISTERS)
 aggregate_backward_bands(const T* __restrict__ dupper, const T* __restrict__ lower, const float* __restrict__ weights,
                          T* __restrict__ out, Blend<T> blend, Accumulator norm, int* masked, int looking,
-                         const __grid_constant__ Level level, const __grid_constant__ Bands bands) {
+                         const __grid_constant__ Level level, const __grid_constant__ Bands bands, const Shared shared) {
     if (BLEND && !looking && *masked) return;
-    extern __shared__ uint4 shared_memory[];
     const Volume& volume = level.lower;
     unsigned block = blockIdx.x;
     const int band = divmod_in_place(block, bands.count);
     const Cell patch{int(block) / volume.patch_columns, int(block) % volume.patch_columns, 0, 0};
 
     // The sums take the place of the scores, once those are searched.
-    Accumulator* const factors = reinterpret_cast<Accumulator*>(shared_memory);  // by parent and mask
-    Accumulator* const sums = factors + 64;
+    Accumulator* const factors = shared_array<Accumulator>(shared.factors);  // by parent and mask
+    Accumulator* const sums = shared_array<Accumulator>(shared.sums);
     const Staging<T> searched = bands.searched(sums, lower + volume.map(patch), volume, band);
     const Staging<T> owned = bands.owned(sums, out + volume.map(patch), volume, band);
     searched.request(lower + volume.size()).send(sums);

@@ -33,8 +33,7 @@ __device__ __forceinline__ Accumulator at_edge(const T* in, const Averaging& ave
 extern "C" __global__ void __launch_bounds__(THREADS)
 aggregate_shifted(const T* __restrict__ in, const float* __restrict__ weights, T* __restrict__ out, Blend<T> blend,
                   Accumulator norm, const __grid_constant__ Level level, const Stretches stretches) {
-    extern __shared__ uint4 shared_memory[];
-    Accumulator* const factors = reinterpret_cast<Accumulator*>(shared_memory);
+    __shared__ Accumulator factors[4 * 16];
     const Volume source = BACKWARD ? level.upper : level.lower, result = BACKWARD ? level.lower : level.upper;
     const Averaging averaging{level, weights, norm};
     const Offset columns = result.columns, size = result.rows * columns;

@@ -4,6 +4,7 @@
 // positions, so a first launch saves their winners. The second searches the other windows, and then each position
 // takes the gains of the windows that chose it.
 #include "level.cuh"
+#include "shared.cuh"
 
 using T = ELEMENT;
 using Accumulator = AccumulatorOf<T>;
@@ -24,12 +25,16 @@ struct Tiles {
     }
 };
 
+struct Shared {
+    unsigned gains, taps;
+};
+
 extern "C" __global__ void backtrack_tiles(const T* __restrict__ upper, T* lower, unsigned char* edges, int saving,
-                                           int margin, const __grid_constant__ Level level, const Tiles tiles) {
-    extern __shared__ uint4 shared_memory[];
+                                           int margin, const __grid_constant__ Level level, const Tiles tiles,
+                                           const Shared shared) {
     const int pitch = tiles.columns + 1, cells = (tiles.rows + 1) * pitch;
-    Accumulator* const gains = reinterpret_cast<Accumulator*>(shared_memory);
-    unsigned char* const taps = reinterpret_cast<unsigned char*>(gains + cells);  // of each winner in its window
+    Accumulator* const gains = shared_array<Accumulator>(shared.gains);
+    unsigned char* const taps = shared_array<unsigned char>(shared.taps);  // of each winner in its window
 
     for (Index tile = blockIdx.x; tile < tiles.count; tile += gridDim.x) {
         Index rest = tile;

@@ -3,6 +3,7 @@
 // The channels are dealt into chunks, like cards, so that a small batch still fills the device. With more than one,
 // each chunk leaves a candidate for every cell, and `pick_candidates` chooses among them.
 #include "maxima.cuh"
+#include "shared.cuh"
 #include "windows.cuh"
 
 using T = ELEMENT;
@@ -50,14 +51,17 @@ struct Results {
     }
 };
 
+struct Shared {
+    unsigned values, turns;
+};
+
 // A block owns one chunk of the windows in `cell_rows` rows of cells. A thread takes the maximum of one vector through
 // the chunk's channels, which the plan makes equally aligned, and then that of one window in shared memory.
 extern "C" __global__ void __launch_bounds__(512, 2)
 pool_channel_bands(const T* __restrict__ x, T* maxima, long long* indices, Candidate* candidates,
-                   const __grid_constant__ Pooling p, int cell_rows, int capacity, const Divisor bands) {
-    extern __shared__ uint4 shared_memory[];
-    Accumulator* const values = reinterpret_cast<Accumulator*>(shared_memory);
-    unsigned* const turns = reinterpret_cast<unsigned*>(values + capacity);  // of each maximum in the chunk
+                   const __grid_constant__ Pooling p, int cell_rows, const Divisor bands, const Shared shared) {
+    Accumulator* const values = shared_array<Accumulator>(shared.values);
+    unsigned* const turns = shared_array<unsigned>(shared.turns);  // of each maximum in the chunk
     const Windows& w = p.windows;
     const int columns = w.columns.value, size = w.size.value, stride = w.stride.value;
 

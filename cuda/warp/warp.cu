@@ -11,6 +11,12 @@ using T = ELEMENT;
 using Accumulator = AccumulatorOf<T>;
 using FlowElement = FLOW_ELEMENT;
 using Shift = AccumulatorOf<FlowElement>;  // A 16-bit flow is widened before its fraction is taken.
+using Widest = decltype(Accumulator() + Shift());
+#if BACKWARD
+using Share = Widest;  // A float64 flow gets a gradient that is as exact, whatever the type of the images.
+#else
+using Share = Accumulator;
+#endif
 constexpr int kBatch = BATCH;
 
 // Asking for more blocks than a multiprocessor holds is a warning.
@@ -58,14 +64,13 @@ struct Place {
 // Along one axis: the first of two pixels, the second one's share, and whether that share follows the flow.
 struct Step {
     int first;
-    Accumulator share;
+    Share share;
     bool moves;
 
     // The fraction comes from the flow alone, so it is as exact in a large image as in a small one.
     __device__ __forceinline__ Step(int start, Shift flow, int count) {
         const Shift kept = fmin(fmax(flow, -Shift(LARGEST_FLOW)), Shift(LARGEST_FLOW));  // NaN becomes the least.
         const Shift whole = floor(kept);
-        using Widest = decltype(Accumulator() + Shift());
         first = start + int(whole), share = Widest(kept) - whole, moves = true;
         if (REPLICATE && (first < 0 || (first == 0 && share == 0))) first = 0, share = 0, moves = false;
         if (REPLICATE && first >= count - 1) first = count - 1, share = 0, moves = false;
@@ -174,7 +179,7 @@ warp_backward(const T* __restrict__ dy, const T* __restrict__ x, const FlowEleme
     __shared__ Accumulator staged[2][256 * kStaged];
     const int thread = threadIdx.y * blockDim.x + threadIdx.x;
 
-    Accumulator du = 0, dv = 0;
+    Share du = 0, dv = 0;
     long long channel = at.start(images) + at.lane * images.channel_stride();
 #pragma unroll 1
     for (int first = 0; first < images.channels; first += lanes, channel += lanes * images.channel_stride()) {
@@ -186,15 +191,14 @@ warp_backward(const T* __restrict__ dy, const T* __restrict__ x, const FlowEleme
             widen<T, 1>(load_input<1>(x + channel + taps.offset(n), wanted && taps.inside(n)), values + n);
             parts[n] = taps.weight(n) * gradient;
         }
-        du += gradient * ((1 - taps.down.share) * (values[1] - values[0]) + taps.down.share * (values[3] - values[2]));
-        dv += gradient *
-              ((1 - taps.across.share) * (values[2] - values[0]) + taps.across.share * (values[3] - values[1]));
-        if (!WANTS_DX) continue;
+        const auto rise = [&](int from, int to) { return Share(values[to]) - Share(values[from]); };
+        du += gradient * ((1 - taps.down.share) * rise(0, 1) + taps.down.share * rise(2, 3));
+        dv += gradient * ((1 - taps.across.share) * rise(0, 2) + taps.across.share * rise(1, 3));
 #pragma unroll
-        for (int n = 0; n < 4; n += 2)
+        for (int n = 0; WANTS_DX && n < 4; n += 2)
             if (const Accumulator given = from_left(parts[n + 1]); takes) parts[n] += given;
 #pragma unroll
-        for (int n = 0; n < 4; n++) {
+        for (int n = 0; WANTS_DX && n < 4; n++) {
             if (kStaged > 1 && n % 2 == 0) staged[n / 2][thread * kStaged + first] = parts[n];
             else if (wanted && taps.inside(n) && !(n % 2 && gives))
                 atomicAdd(sums + channel + taps.offset(n), parts[n]);
@@ -212,11 +216,12 @@ warp_backward(const T* __restrict__ dy, const T* __restrict__ x, const FlowEleme
         }
     }
 
-    if (!WANTS_DFLOW) return;
+#if WANTS_DFLOW
     for (int flip = lanes / 2; flip; flip /= 2) du += from_lane(du, flip), dv += from_lane(dv, flip);
     if (!live || at.lane) return;
     dflow[at.flow(images, pixel, 0)] = FlowElement(taps.across.moves ? du : 0);
     dflow[at.flow(images, pixel, 1)] = FlowElement(taps.down.moves ? dv : 0);
+#endif
 }
 
 // In these two, a thread owns WIDTH adjacent elements.

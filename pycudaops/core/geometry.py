@@ -1,6 +1,9 @@
-"""The arithmetic of grids, vector accesses and index widths."""
+"""The arithmetic of grids, vector accesses, index widths and shared memory."""
 
 from math import gcd
+
+import numpy as np
+from numpy.typing import DTypeLike
 
 VECTOR_BYTES = 16
 """The widest access that one thread can make."""
@@ -25,3 +28,17 @@ def vector_width(itemsize: int, alignment: int, *counts: int) -> int:
 def needs_wide_index(*counts: int) -> bool:
     """Return the macro WIDE_INDEX (cuda/include/index.cuh) for a kernel that counts up to these."""
     return max(counts) >= _INDEX_LIMIT
+
+
+class SharedLayout:
+    """Arrays in a block's dynamic shared memory, each given by its name as a count and an element type.
+
+    A launch takes `nbytes` as its `shared_bytes`, and `starts` as a struct of unsigned numbers. The kernel finds each
+    array with `shared_array` (cuda/include/shared.cuh), so the layout is written only here.
+    """
+
+    def __init__(self, **arrays: tuple[int, DTypeLike]) -> None:
+        self.starts, self.nbytes = dict[str, int](), 0
+        for name, (count, dtype) in arrays.items():
+            self.starts[name] = start = round_up(self.nbytes, VECTOR_BYTES)
+            self.nbytes = start + count * np.dtype(dtype).itemsize

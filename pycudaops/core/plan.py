@@ -32,6 +32,7 @@ class Limits(NamedTuple):
 
     multiprocessors: int
     shared_bytes: int  # for one block
+    architecture: int  # such as 90 for sm_90
 
 
 @dataclass(frozen=True, init=False)

@@ -2,7 +2,7 @@
 
 from pycudaops.core.arguments import Checker
 from pycudaops.core.elements import accumulator_type, bits_type, is_float
-from pycudaops.core.geometry import ceil_div, needs_wide_index, round_up, vector_width
+from pycudaops.core.geometry import SharedLayout, ceil_div, needs_wide_index, round_up, vector_width
 from pycudaops.core.magic import divisor
 from pycudaops.core.plan import Buffer
 from pycudaops.core.spec import ArraySpec, surely
@@ -27,6 +27,7 @@ __all__ = [
     "Op",
     "Pipeline",
     "Planner",
+    "SharedLayout",
     "Stages",
     "Stopwatch",
     "accumulator_type",

@@ -12,7 +12,8 @@ from pycudaops.core.spec import ArraySpec
 from pycudaops.extend.caller import KEPT_SHAPES, Caller, Owner
 from pycudaops.extend.derivatives import Unwanted, derivatives_of, gradient_of
 from pycudaops.extend.op import Op
-from pycudaops.runtime.arrays import view
+from pycudaops.runtime.arrays import as_left_on, current_stream, view
+from pycudaops.runtime.arrays.base import Stream
 
 OpType = TypeVar("OpType", bound=Op)
 
@@ -58,6 +59,7 @@ class Layer(Hyperparameters, Generic[OpType]):
             if self._kept:
                 values = inputs + (results if type(results) is tuple else (results,)) + scalars
                 self._last.values = {name: values[position] for name, position in self._kept.items()}
+                self._last.stream = current_stream(inputs[0])
         return out if type(out) is tuple else results
 
     def bprop(
@@ -77,17 +79,17 @@ class Layer(Hyperparameters, Generic[OpType]):
         input's shape comes from `input_shape`, else `out`, else the last `fprop`. With `wanted`, only the inputs that
         it names get a gradient, and the others get None.
         """
+        if more:
+            self._name_gradients(more, named)
+        for name in self._kept:
+            if named.get(name) is None:
+                self._recall(name, named)
         if self._gradient_takes_shape:
             shape: Shape | None = self.find_input_shape(dy, out, input_shape)
         else:
             shape = None if input_shape is None else Checker(self).shape("input_shape", input_shape)
         key = shape, () if wanted is None else self._unwanted(wanted)
         backward = self._backward.get(key) or self._backward.keep(key, self._new_backward(*key))
-        if more:
-            self._name_gradients(more, named)
-        for name in self._kept:
-            if named.get(name) is None:
-                self._recall(name, named)
         inputs, scalars = backward.bind((dy,), named) if named or backward.needs_no_binding != 1 else ((dy,), ())
         return backward.call(inputs, out, alpha, beta, scalars)[0]
 
@@ -143,10 +145,12 @@ class Layer(Hyperparameters, Generic[OpType]):
     def _recall(self, name: str, named: dict[str, Any]) -> None:
         """Put a value of the last `fprop` in `named`. An optional input that is given there as None stays out."""
         assert self._derivatives.gradient
+        if (value := self._last.values.get(name)) is not None and name not in self._derivatives.gradient.scalars:
+            value = as_left_on(self._last.stream, value, name)
         if name in self._derivatives.gradient.optional:
-            named.setdefault(name, self._last.values.get(name))
-        elif name in self._last.values:
-            named[name] = self._last.values[name]
+            named.setdefault(name, value)
+        elif value is not None:
+            named[name] = value
         else:
             raise ValueError(f"{self._owner.name}: bprop needs {name}: give {name}=, or call fprop first")
 
@@ -157,3 +161,4 @@ class _LastCall:
     def __init__(self) -> None:
         self.input_shape: Shape | None = None
         self.values: Mapping[str, Any] = {}
+        self.stream: Stream | None = None

@@ -46,6 +46,15 @@ class Stages(ABC):
             raise TypeError(f"{name} of {type(op).__name__} is {array!r}, but must be one of the pipeline's arrays")
         return ArraySpec(array.shape, array.dtype, name)
 
+    def each(self, op: Definition, /, *batches: Any, **scalars: Any) -> Any:
+        """Return the results of `op` on each item of the first axis, stacked. A batch may be empty."""
+        if batches[0].shape[0]:
+            found = [self(op, *(batch[n] for batch in batches), **scalars) for n in range(batches[0].shape[0])]
+            return tuple(map(self.stack, zip(*found, strict=True))) if len(op.results) > 1 else self.stack(found)
+        specs = infer_results(op, [ArraySpec(batch.shape[1:], batch.dtype) for batch in batches])
+        empty = [self._gather(ArraySpec((0, *spec.shape), spec.dtype), arrays=[], offsets=[]) for spec in specs]
+        return tuple(empty) if len(empty) > 1 else empty[0]
+
     def stack(self, arrays: Sequence[Any]) -> Any:
         """Return arrays of one shape and type, along a new first axis. A device writes each where it belongs."""
         first = arrays[0]

@@ -34,7 +34,7 @@ class _EvictCache(Op):
 
 
 class Stopwatch:
-    """Times work in PyCUDA's current context, or else in the primary context of the first device."""
+    """Times work in this thread's current context, or else in the primary context of the default device."""
 
     def __init__(self) -> None:
         self._gpu, self._evict = Gpu.default(), _EvictCache()

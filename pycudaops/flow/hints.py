@@ -41,20 +41,15 @@ class DescribeForHints(Op):
 
 @dataclass(frozen=True)
 class MatchForHints(Pipeline):
-    """Gives `Correlate`'s indices and reciprocal tests for each pair."""
+    """Gives `Correlate`'s indices and reciprocal tests for one pair."""
 
     results = ("pairs", "mutual")
 
     def stages(self, run: Stages, a: Any, b: Any) -> tuple[Any, Any]:
-        half, found = not run.on_host, []  # Tensor cores need float16, and NumPy is far faster in float32.
-        for n in range(a.shape[0]):
-            patches, positions = (
-                run(CutPatches(dense=False, half=half), a[n]),
-                run(CutPatches(dense=True, half=half), b[n]),
-            )
-            found.append(run(Correlate(small=True), patches, positions))
-        _, pairs, mutual = zip(*found, strict=True)
-        return run.stack(pairs), run.stack(mutual)
+        half = not run.on_host  # Tensor cores need float16, and NumPy is far faster in float32.
+        patches, positions = run(CutPatches(dense=False, half=half), a), run(CutPatches(dense=True, half=half), b)
+        _, pairs, mutual = run(Correlate(small=True), patches, positions)
+        return pairs, mutual
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,7 @@ class Method:
         if scale := self._hint_scale:
             described, factor = both("for hints", scale[0]), scale[1] << scale[0]
             level_0 = level_0_shape(described[0].shape[1:], described[1].shape[1:], downscale=1)
-            cells = run(hints.SpreadMatches(level_0), *run(hints.MatchForHints(), *described))
+            cells = run(hints.SpreadMatches(level_0), *run.each(hints.MatchForHints(), *described))
 
         flow = fits = matches = None
         for level in self._levels:

@@ -59,7 +59,6 @@ class DescribePixels(Op):
             "describe_pixels",
             grid=(ceil_div(rows, _TILE) * ceil_div(columns, _TILE), count),
             block=256,
-            shared_bytes=3 * 4 * (_TILE + 2 * _HALO) ** 2,
             image=image,
             planes=planes,
             rows=rows,

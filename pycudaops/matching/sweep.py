@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import numpy as np
+
 from pycudaops.core.elements import Shape
 from pycudaops.core.plan import Limits
 from pycudaops.core.source import Source
-from pycudaops.extend import Buffer, Planner, ceil_div, divisor
+from pycudaops.extend import Buffer, Planner, SharedLayout, ceil_div, divisor
 from pycudaops.layers.pyramid.level import Level
 from pycudaops.matching.levels import POWER, squared_reach
 
@@ -23,8 +25,10 @@ def _tiles(depth: int) -> int:
 
 
 def _shared_bytes(depth: int, warps: int) -> int:
-    """There are two stages of 64 positions in float16, and then each warp's scores."""
-    return 2 * 64 * depth * 2 + warps * 16 * _tiles(depth) * _PATCH_WORDS * 4
+    """There are two stages of 64 positions, and then each warp's scores. The compiler checks this sum."""
+    return SharedLayout(
+        stages=(2 * 64 * depth, np.float16), scores=(warps * 16 * _tiles(depth) * _PATCH_WORDS, np.uint32)
+    ).nbytes
 
 
 def _most_warps(kernel: str, depth: int, limits: Limits) -> int:
@@ -38,11 +42,13 @@ def deepest(limits: Limits) -> int:
 
 
 def source_of(p: Planner, kernel: str, level: Level, radius: float | None, depth: int) -> Source:
+    warps = _most_warps(kernel, depth, p.limits)
     return p.source(
         f"matching/{kernel}.cu",
         DEPTH=depth,
         TILES=_tiles(depth),
-        THREADS=32 * _most_warps(kernel, depth, p.limits),
+        THREADS=32 * warps,
+        MOST_SHARED_BYTES=_shared_bytes(depth, warps),
         STRIP_CELLS=_STRIP_CELLS,
         PATCH_WORDS=_PATCH_WORDS,
         POWER=POWER,

@@ -15,8 +15,9 @@ BoundPlan = Callable[[tuple[Any, ...], Streams], None]
 Allocator = Callable[[Any], tuple[Any, int]]
 """Makes a result of one shape and type, given the call's first array. It returns the result and its address."""
 
-ScratchLender = Callable[[Any, int], tuple[object, int]]
-"""Lends scratch space, given a device and a size. It returns what keeps the memory, and its address."""
+ScratchLender = Callable[[Any, int, int], tuple[object, int] | None]
+"""Takes a device, a size, and the number of the graph capture that is in progress or 0. It returns what keeps the
+scratch space and its address, or None if its pool would not keep the memory for that graph."""
 
 
 class Device(Protocol):

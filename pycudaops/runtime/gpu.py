@@ -1,8 +1,7 @@
 """`Gpu`: one CUDA context as a `Device`, whose own arrays are `GPUArray`s."""
 
-import threading
-from collections.abc import Hashable
-from functools import cached_property, lru_cache
+import gc
+from functools import cached_property, lru_cache, partial
 from math import prod
 from typing import Any
 
@@ -12,16 +11,14 @@ from pycudaops.core.elements import Array, DType, Shape
 from pycudaops.core.errors import OutOfMemoryError
 from pycudaops.core.plan import Limits, Plan
 from pycudaops.runtime.cuda import cards, libcuda
-from pycudaops.runtime.cuda.context import Allocation, Context
-from pycudaops.runtime.device import Allocator, BoundPlan, ScratchLender, Streams
-from pycudaops.runtime.launch.launcher import Step, launcher
+from pycudaops.runtime.cuda.context import Context
+from pycudaops.runtime.device import Allocator, BoundPlan, ScratchLender
+from pycudaops.runtime.launch.launcher import Launcher, Step
 from pycudaops.runtime.launch.modules import Modules
 from pycudaops.runtime.launch.packing import Packer, find_signature, pack_launch
-from pycudaops.runtime.memory import dlpack
+from pycudaops.runtime.memory.allocation import Allocation
 from pycudaops.runtime.memory.pool import MemoryPool
-
-_SCRATCH_STREAMS = 256
-"""Nothing tells us when a stream is destroyed, so beyond this many the oldest one's scratch space is let go."""
+from pycudaops.runtime.memory.scratch import ScratchSpace
 
 _gpus: dict[Context, "Gpu"] = {}
 
@@ -31,8 +28,7 @@ class Gpu:
 
     def __init__(self, context: Context) -> None:
         self.context, self.modules = context, Modules(context)
-        self._scratch: dict[Hashable, Allocation] = {}  # by stream
-        self._scratch_lock = threading.RLock()
+        self._scratch = ScratchSpace(context, self._allocate_bytes)
         self._results = MemoryPool(context, self._allocate_bytes)
         self._allocators = lru_cache(maxsize=1024)(self.allocator)
 
@@ -66,40 +62,16 @@ class Gpu:
             start = pack_launch(packer, launch, compiled, self.limits)
             geometry = (*launch.grid, *launch.block, launch.shared_bytes)
             steps.append(Step(launch.kernel, handle, geometry, start, signature.size))
-        queue, size = launcher(self.context, steps, packer), plan.scratch_bytes
-        if not size:
+        queue = Launcher(self.context, steps, packer).queue
+        if not plan.scratch_bytes:
             return queue
-
-        if pool:
-
-            def queue_with_loan(values: tuple[Any, ...], streams: Streams) -> None:
-                _loan, address = pool(self, size)  # The pool lends it again only to later work on the same stream.
-                queue((*values, address), streams)
-
-            return queue_with_loan
-
-        def queue_with_scratch(values: tuple[Any, ...], streams: Streams) -> None:
-            key = (threading.get_ident(),) if streams[0] == libcuda.PER_THREAD_STREAM else streams[0]
-            with self._scratch_lock:  # Threads that share a stream share its scratch, so their launches must not mix.
-                held = self._scratch.get(key)  # A finalizer may empty the dictionary at any moment.
-                if held is None or held.size < size:
-                    del held
-                    held = self._replace_scratch(key, size)
-                queue((*values, held.address), streams)
-
-        return queue_with_scratch
-
-    def _replace_scratch(self, key: Hashable, size: int) -> Allocation:
-        self._scratch.pop(key, None)
-        for oldest in list(self._scratch)[: 1 - _SCRATCH_STREAMS]:
-            self._scratch.pop(oldest, None)
-        held = self._scratch[key] = self._allocate_bytes(size)
-        return held
+        return self._scratch.supply(queue, plan.scratch_bytes, pool and partial(pool, self))
 
     def _allocate_bytes(self, size: int) -> Allocation:
         try:
             return Allocation(self.context, size)
         except OutOfMemoryError:
+            gc.collect()  # Arrays may be left in cycles, and the collector does not count their memory.
             self.make_room()
         return Allocation(self.context, size)
 
@@ -108,21 +80,18 @@ class Gpu:
         holders = [gpu for gpu in list(_gpus.values()) if gpu.context.ordinal == self.context.ordinal]
         held = sum(gpu._kept_bytes() for gpu in holders)
         for gpu in holders:
-            gpu._scratch.clear()  # Its lock is not taken, since its owner may be waiting for ours.
-            gpu._results.release()
+            gpu.release_memory()
         return held > 0
 
     def _kept_bytes(self) -> int:
-        return self._results.idle_bytes + sum(held.size for held in list(self._scratch.values()))
+        return self._results.idle_bytes + self._scratch.kept_bytes()
 
     def free_bytes(self) -> int:
-        with self._scratch_lock:
-            free, _ = self.context.call(self.context.cuda.mem_get_info)
-            return int(free) + self._kept_bytes()
+        free, _ = self.context.call(libcuda.memory_info)
+        return free + self._kept_bytes()
 
     def release_memory(self) -> None:
-        with self._scratch_lock:
-            self._scratch.clear()
+        self._scratch.release()
         self._results.release()
 
     def wait(self, stream: int) -> None:
@@ -132,19 +101,17 @@ class Gpu:
         return self._allocators(tuple(shape), dtype)(None)[0]
 
     def allocator(self, shape: Shape, dtype: DType) -> Allocator:
-        from pycuda.gpuarray import GPUArray
+        from pycudaops.runtime.memory.results import blank_arrays
 
-        # PyCUDA's constructor takes longer than a launch, and needs a context, so each array copies this one.
-        attributes = vars(self.context.call_with_pycuda(lambda: GPUArray(shape, dtype, gpudata=0)))
-        context, lend, size = self.context, self._results.lend, prod(shape) * dtype.itemsize
-        block_size = size and self._results.block_size(size)
+        blank = blank_arrays(self.context, tuple(map(int, shape)), dtype)
+        if not (size := prod(shape) * dtype.itemsize):
+            return lambda _: (blank(), 0)
+        lend = self._results.shelf_for(size).lend
 
         def allocate(_: Any) -> tuple[Any, int]:
-            array = GPUArray.__new__(GPUArray)
-            array.__dict__ = attributes.copy()
-            array.gpudata = loan = lend(block_size) if size else None
-            dlpack.offer(array, context, loan)
-            return array, int(loan or 0)
+            array = blank()
+            array.gpudata = loan = lend()
+            return array, int(loan)
 
         return allocate
 

@@ -11,10 +11,11 @@ from pycudaops.core.plan import Scalar, as_dim3
 from pycudaops.core.source import Source
 from pycudaops.runtime.arrays import library_of, on_device, view
 from pycudaops.runtime.arrays.base import View, common_device, distinct_streams
+from pycudaops.runtime.compile.signature import CType
 from pycudaops.runtime.gpu import Gpu
-from pycudaops.runtime.launch.launcher import Geometry, Step, launcher
+from pycudaops.runtime.launch.launcher import Geometry, Launcher, Step
 from pycudaops.runtime.launch.modules import Function
-from pycudaops.runtime.launch.packing import Packer
+from pycudaops.runtime.launch.packing import Packer, can_point_to
 
 _ANY_SIZE = (2**31 - 1,) * 3  # The driver refuses what the card cannot do.
 
@@ -24,7 +25,7 @@ class _Warm(NamedTuple):
 
     gpu: Gpu
     queue: Callable[..., None]
-    arrays: list[tuple[int, Callable[[Any, str], View]]]  # the position of each, and its library's `view`
+    arrays: list[tuple[int, Callable[[Any, str], View], CType | None]]  # position, library's `view`, and element
     structs: list[tuple[int, int]]  # the position and size of each
 
 
@@ -62,15 +63,15 @@ class Kernel:
     ) -> None:
         """Queue a launch in the context that owns the arrays, on a PyCUDA `stream` or else on the arrays' own.
 
-        Arguments are checked against the kernel's signature: a device array for a pointer, a number for a number, and
-        a NumPy scalar, a record or `bytes` for a struct or a `__half`.
+        Arguments are checked against the kernel's signature: a device array of its type for a pointer, a number for a
+        number, and a NumPy scalar, a record or `bytes` for a struct or a `__half`.
         """
         try:
             gpu, queue, arrays, structs = self._warm[tuple(map(type, arguments))]
             key, values, streams = (grid, block, shared_bytes, gpu), list(arguments), []
-            for i, view_of in arrays:
+            for i, view_of, element in arrays:
                 traits, values[i], _, own_stream, _ = view_of(values[i], "")
-                if traits.device is not gpu:
+                if traits.device is not gpu or not can_point_to(element, traits.dtype):
                     raise LookupError
                 streams.append(own_stream)
             for i, size in structs:
@@ -99,9 +100,13 @@ class Kernel:
             types = [ctype for _, ctype in signature.parameters]
             if len(arguments) != len(types):
                 raise TypeError(f"it takes {len(types)} arguments, but got {len(arguments)}")
-            for i in views:
+            for i, found in views.items():
                 if str(types[i]) != "word64":
                     raise TypeError(f"argument {i + 1} is an array, but that parameter is no pointer")
+                if not can_point_to(types[i].element, found.traits.dtype):
+                    raise TypeError(
+                        f"argument {i + 1} is an array of {found.traits.dtype}, but must be one of {types[i].element}"
+                    )
             values = [views[i].address if i in views else given for i, given in enumerate(arguments)]
             geometry, packer = _geometry(grid, block, shared, gpu), Packer()
             step = Step(self._name, function, geometry, packer.add(signature, values), signature.size)
@@ -109,7 +114,7 @@ class Kernel:
         must_wait = any(found.traits.library.must_wait for found in views.values())
         if must_wait and stream is not None:
             streams = distinct_streams((*streams, 0))  # Borrowed arrays are ready in the order of the default stream.
-        launcher(gpu.context, [step], packer)((), streams)
+        Launcher(gpu.context, [step], packer).queue((), streams)
         if must_wait:
             gpu.wait(streams[0])
             return
@@ -118,8 +123,8 @@ class Kernel:
             (packer := Packer()).add(signature, [Scalar("", slot) for slot in range(len(types))])
             self._warm[kinds] = _Warm(
                 gpu,
-                launcher(gpu.context, [step], packer),
-                arrays=[(i, library_of[kinds[i]].view) for i in views],
+                Launcher(gpu.context, [step], packer).queue,
+                arrays=[(i, library_of[kinds[i]].view, types[i].element) for i in views],
                 structs=[(i, ctype.size) for i, ctype in enumerate(types) if ctype.kind == "struct"],
             )
 

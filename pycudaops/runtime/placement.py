@@ -1,6 +1,7 @@
 """Where work on host arrays runs, for the classes that have a `device` hyperparameter."""
 
 import sys
+import weakref
 
 from pycudaops.core.errors import DeviceError, UnavailableError
 from pycudaops.runtime.compile import toolkit
@@ -42,4 +43,6 @@ class Placement:
             cards.require_supported(gpu.context.architecture)
             toolkit.choose_target(gpu.context.architecture)
             self._usable.add(gpu)
+            # Whoever gives host arrays never sees the device's memory, and so has no other way to let go of it.
+            weakref.finalize(self, gpu.release_memory).atexit = False
         return gpu

@@ -11,7 +11,7 @@ from typing import Any, Self
 from pycudaops.core.errors import DeviceError, arguments_of
 from pycudaops.core.source import Source
 from pycudaops.runtime.cuda import driver
-from pycudaops.runtime.cuda.context import Context, primary_wrapper
+from pycudaops.runtime.cuda.context import Context, default_device, primary_wrapper
 from pycudaops.runtime.gpu import Gpu
 from pycudaops.runtime.kernel import Kernel
 
@@ -55,8 +55,9 @@ def _leave_all() -> None:
 class KernelRegistry:
     """Makes a CUDA context current inside `with`, and compiles your own kernels.
 
-    The context is the one that PyCUDA already has current, else the primary context of `device` (by default 0), which
-    PyTorch and CuPy share. Naming a device other than the current context's selects that device's primary context.
+    The context is the one that PyCUDA already has current, else the primary context of `device`, which PyTorch and CuPy
+    share. Naming a device other than the current context's selects that device's primary context. By default it is the
+    thread's current device, else CUDA_DEVICE, else 0.
     Layers need no registry: they run in the context that owns their arrays.
     """
 
@@ -93,9 +94,9 @@ class KernelRegistry:
         with driver.translated_errors():
             current = driver.load().Context.get_current()
             context = current and Context.of(current.handle)
-        return Gpu.of(
-            context if context and self._device in (None, context.ordinal) else Context.primary(self._device or 0)
-        )
+        if context and self._device in (None, context.ordinal):
+            return Gpu.of(context)
+        return Gpu.of(Context.primary(default_device() if self._device is None else self._device))
 
     def kernel(
         self,

@@ -54,6 +54,8 @@ def packed_and_unpacked(run, x, factor):
         (rows_in_reverse, X[::-1] * [[3], [1], [3]]),
         (packed_and_unpacked, 3 * X),
         (lambda run, x, factor: x, X),
+        (lambda run, x, factor: run.each(Combine(), x, a=factor), 3 * X),
+        (lambda run, x, factor: run.each(Combine(), x[:0], a=factor), X[:0]),
         (lambda run, x, factor: run.view(scaled(run, x, factor), (9, 11)), 3 * X.reshape(9, 11)),
         (lambda run, x, factor: scaled(run, x[:0], factor), X[:0]),
     ],

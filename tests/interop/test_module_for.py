@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import pycudaops
 from pycudaops.extend import Layer, Op
 from pycudaops.interop import torch as nn
+from pycudaops.runtime.arrays.torch import TENSORS
 from tests.extend.examples import Gate, GateForward
 
 
@@ -140,4 +141,5 @@ def test_the_current_stream_is_found_without_its_private_call(monkeypatch, cuda)
     x = torch.rand(1, 2, 4, 4, device=cuda)
     wanted = nn.GaussianPool(2)(x)
     monkeypatch.delattr(torch._C, "_cuda_getCurrentRawStream")
-    assert_close(nn.GaussianPool(2)(x), wanted)
+    monkeypatch.delitem(vars(TENSORS), "_current_stream")
+    assert_close(pycudaops.GaussianPool(2).fprop(x), wanted)

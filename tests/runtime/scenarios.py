@@ -1,9 +1,7 @@
-"""Programs that each need a process of their own: `python scenarios.py NAME`. They print nothing when all is well.
-
-They run over the stub driver, where kernels are only counted, and over the real one, where results are checked.
-"""
+"""Programs that each need a process of their own: `python scenarios.py NAME`. They print nothing when all is well."""
 
 import ctypes
+import faulthandler
 import gc
 import io
 import multiprocessing
@@ -15,7 +13,8 @@ import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import redirect_stderr, suppress
+from contextlib import nullcontext, redirect_stderr, suppress
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -32,49 +31,25 @@ from pycudaops.matching import Matcher
 from pycudaops.runtime.cuda import libcuda
 from pycudaops.runtime.cuda.context import primary_wrapper
 from pycudaops.runtime.gpu import Gpu
-from pycudaops.runtime.launch.packing import Packer
+from tests.runtime.scenario_tools import (
+    DRIVER,
+    POOL,
+    SCALE_SOURCE,
+    SCRATCH_USER,
+    STUB,
+    X,
+    allocated,
+    counter,
+    exported,
+    in_thread,
+    pool_once,
+    set_stub,
+    stack,
+    steps,
+    verify,
+)
 
-DRIVER = ctypes.CDLL("libcuda.so.1")
-STUB = hasattr(DRIVER, "stub_depth")
-X = np.random.default_rng(0).random((2, 3, 8, 8), np.float32)
-POOL = GaussianPool(3, 2, 1)
-SCRATCH_USER = 131, 1, 65  # Such a wide window takes two passes.
-SCALE_SOURCE = Path(__file__).with_name("scale.cu")
-
-
-def counter(name):
-    return ctypes.c_long.in_dll(DRIVER, f"stub_{name}").value
-
-
-def allocated():
-    """Bytes of arrays and scratch. The runtime also keeps one byte in each context."""
-    return counter("bytes") // 4 * 4
-
-
-def stack():
-    wrapper = cuda.Context.get_current()
-    return wrapper and wrapper.handle, libcuda.context_id(), STUB and DRIVER.stub_depth()
-
-
-def verify(y, expected):
-    assert y.shape == expected.shape
-    if STUB:
-        assert counter("launches")
-    else:
-        np.testing.assert_allclose(y.get(), expected, atol=1e-5)
-
-
-def pool_once():
-    with KernelRegistry():
-        x = gpuarray.to_gpu(X)
-        y = POOL.fprop(x)
-        verify(y, POOL.fprop(X))
-    return y
-
-
-def in_thread(function):
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function).result()
+WILD_WRITE = 'extern "C" __global__ void wild(float* to) { *to = 1; }'
 
 
 def nesting():
@@ -262,79 +237,6 @@ def interrupts():
     pool_once()
 
 
-def results_come_from_a_pool():
-    slow = """
-    extern "C" __global__ void late_copy(const float* from, float* to) {
-        for (long long start = clock64(); clock64() - start < 200'000'000;) {}
-        to[threadIdx.x] = __ldcv(from + threadIdx.x);
-    }"""
-    with KernelRegistry() as registry:
-        x, zeros, copy = gpuarray.to_gpu(X), gpuarray.to_gpu(0 * X), gpuarray.empty((2, 3, 4, 4), X.dtype)
-        assert len({int(POOL.fprop(x).gpudata) for _ in range(5)}) == 1
-        held = STUB and allocated()
-        # The block that a slow kernel on another stream will read is lent again, but not written before that.
-        y, late_copy, side = POOL.fprop(x), registry.kernel_from_source(slow, "late_copy"), cuda.Stream(1)
-        cuda.Context.synchronize()
-        late_copy(y, copy, grid=1, block=copy.size, stream=side)
-        address = int(y.gpudata)
-        del y
-        assert int(POOL.fprop(zeros).gpudata) == address
-        side.synchronize()
-        verify(copy, POOL.fprop(X))
-    assert not STUB or held > allocated() == 2 * X.nbytes + copy.nbytes
-
-
-def the_pool_gives_way():
-    """Idle blocks are freed when one of our allocations would fail."""
-    with KernelRegistry():
-        x = gpuarray.to_gpu(X)
-        NearestUpsample(2).fprop(x), NearestUpsample(120).fprop(x)  # 22 MB
-        NearestUpsample(100).fprop(x, out=(kept := gpuarray.empty((2, 3, 800, 800), X.dtype)))
-        ballast = cuda.mem_alloc(cuda.mem_get_info()[0] - 12 * 2**20) if STUB else None
-        assert NearestUpsample(100).fprop(x).shape == kept.shape
-        del ballast
-
-
-def idle_memory_is_limited():
-    with KernelRegistry():
-        x = gpuarray.to_gpu(X)
-        results = [NearestUpsample(20).fprop(x) for _ in range(12)]
-        del results
-        limit = int(os.environ["PYCUDAOPS_POOL_MB"]) * 10**6
-        assert min(limit, 1) <= allocated() - X.nbytes <= limit
-
-
-def an_input_lends_its_allocator():
-    from pycuda.tools import DeviceMemoryPool
-
-    with KernelRegistry():
-        y = POOL.fprop(x := gpuarray.to_gpu(X, allocator=(own := DeviceMemoryPool()).allocate))
-        assert own.active_blocks == 2
-        verify(y, POOL.fprop(X))
-        del x, y
-        own.stop_holding()
-
-
-def results_are_dropped_anywhere():
-    with KernelRegistry():
-        x = gpuarray.to_gpu(X)
-    results = [POOL.fprop(x) for _ in range(64)]
-    addresses = {int(y.gpudata) for y in results}
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda _: results.pop().shape, range(64)))
-    globals()["kept_until_exit"] = again = [POOL.fprop(x) for _ in range(64)]
-    assert {int(y.gpudata) for y in again} == addresses
-    del again[:32]
-
-
-def out_of_memory():
-    with KernelRegistry():
-        x = gpuarray.to_gpu(X)
-        with raises(pycudaops.Error, match=r"15,360,000,000,000 bytes wanted, [\d,]+ of [\d,]+ free"):
-            NearestUpsample(100_000).fprop(x)
-    pool_once()
-
-
 def views():
     with KernelRegistry():
         x = gpuarray.to_gpu(X)
@@ -344,34 +246,6 @@ def views():
         verify(POOL.fprop(x[1:]), POOL.fprop(X[1:]))
         odd = gpuarray.GPUArray((1, 1, 1, 4), X.dtype, gpudata=int(x.gpudata) + 4, strides=(16, 16, -16, 4), base=x)
         verify(POOL.fprop(odd), POOL.fprop(X[:1, :1, :1, 1:5]))
-
-
-def scratch_is_reused_and_released():
-    layer = GaussianPool(*SCRATCH_USER)
-    with KernelRegistry():
-        x, y = gpuarray.to_gpu(X), gpuarray.to_gpu(X)
-        layer.fprop(x, out=y)
-        held = STUB and allocated()
-        verify(layer.fprop(x, out=y), layer.fprop(X))
-        assert not STUB or allocated() == held > 2 * X.nbytes
-    assert not STUB or allocated() == 2 * X.nbytes
-
-
-def dropped_plans_need_no_collector():
-    """Training loops often turn the cycle collector off."""
-
-    def plans_alive():
-        return sum(type(each) is Packer for each in gc.get_objects())
-
-    gc.disable()
-    with KernelRegistry():
-        x, layer, op = gpuarray.to_gpu(X), GaussianPool(3, 2, 1), NearestUpsample().op
-        layer.fprop(x), op(x)
-        assert plans_alive() == 2
-        del layer
-        assert plans_alive() == 1
-        del op
-        assert plans_alive() == 0
 
 
 def neon_tensors():
@@ -394,16 +268,11 @@ def neon_tensors():
     context.pop()
 
 
-def exported(array, **changes):
-    """An array of an unknown library."""
-    return SimpleNamespace(__cuda_array_interface__=array.__cuda_array_interface__ | changes, base=array)
-
-
 def exported_arrays():
     with KernelRegistry():
         x, out = gpuarray.to_gpu(X), gpuarray.empty((2, 3, 4, 4), X.dtype)
         y = POOL.fprop(exported(x, data=(int(x.gpudata), True)))
-        assert type(y) is gpuarray.GPUArray
+        assert isinstance(y, gpuarray.GPUArray)
         verify(y, POOL.fprop(X))
         given = exported(out)
         assert POOL.fprop(x, out=given) is given
@@ -424,14 +293,6 @@ def exported_arrays():
 
 
 def foreign_streams():
-    """Only for the stub driver, whose streams are plain numbers."""
-    log = (ctypes.c_char * 4096).in_dll(DRIVER, "stub_log")
-
-    def steps(call, *arguments, **keywords):
-        log.value = b""
-        call(*arguments, **keywords)
-        return log.value.decode()
-
     with KernelRegistry() as registry:
         x, out = gpuarray.to_gpu(X), gpuarray.empty((2, 3, 4, 4), X.dtype)
         for default in (None, 1):
@@ -448,9 +309,12 @@ def foreign_streams():
         borrowed = SimpleNamespace(__dlpack__=y.__dlpack__, __dlpack_device__=y.__dlpack_device__)
         assert steps(NearestUpsample().fprop, borrowed) == "launch 0;synchronize 0;"
         assert NearestUpsample().fprop(borrowed).shape == X.shape
+        assert y.__cuda_array_interface__["stream"] == 1  # the default one
+
+        layer, same = GaussianPool(*SCRATCH_USER), gpuarray.empty_like(x)
 
         def scratch_after(stream):
-            GaussianPool(*SCRATCH_USER).fprop(exported(x, stream=stream))
+            layer.fprop(exported(x, stream=stream), out=same)
             return allocated()
 
         assert scratch_after(7) == scratch_after(7) < scratch_after(8)
@@ -479,6 +343,7 @@ def own_kernel():
             assert bytes((ctypes.c_char * len(packed)).in_dll(DRIVER, "stub_arguments")) == packed
         for position, bad, error in [
             (0, X, TypeError),
+            (0, gpuarray.to_gpu(X.astype(np.float64)), TypeError),
             (1, np.float32(2), TypeError),
             (3, 1.5, TypeError),
             (4, 2**32, ValueError),
@@ -494,6 +359,101 @@ def own_kernel():
             scale(*good, grid=1, block=2048)
         with raises(ValueError, match=r"\['scale'\]"):
             registry.kernel(SCALE_SOURCE, "scael", defines={"T": "float"})
+
+
+def pointers_have_types():
+    text = """
+    #include <cuda_fp16.h>
+    #define T float
+    #define N 2
+    struct Pair { T x, y; };
+    extern "C" __global__ void touch(const POINTEE* __restrict__ data, Pair unused) {}
+    """
+    types = ("float16", "float32", "float64", "complex64", "int32", "uint8")
+    takes = {"T": ["float32", "complex64"], "float4": ["float32", "complex64"], "half2": ["float16"]}
+    takes |= {"unsigned": ["float32", "int32"], **dict.fromkeys(("void", "char", "Pair", "uint4"), types)}
+    with KernelRegistry() as registry:
+        arrays = {dtype: gpuarray.to_gpu(np.zeros(8, dtype)) for dtype in types}
+        for pointee, allowed in takes.items():
+            kernel = registry.kernel_from_source(text, "touch", defines={"POINTEE": pointee})
+            for dtype in (allowed[0], *types):  # The first call opens the warm path.
+                with nullcontext() if dtype in allowed else raises(TypeError, match=f"1 is an array of {dtype}, but"):
+                    kernel(arrays[dtype], bytes(8), grid=1, block=1)
+            kernel(int(arrays["uint8"].gpudata), bytes(8), grid=1, block=1)
+        for standard in ("-std=c++14", "-std=c++11"):
+            older = registry.kernel_from_source(text, "touch", defines={"POINTEE": "T"}, options=[standard])
+            older(arrays["float32"], bytes(8), grid=1, block=1)
+
+
+def a_source_asks_for_its_cards_own_instructions():
+    text = 'extern "C" __global__ void fence(int* done) { asm volatile("wgmma.fence.sync.aligned;"); *done = 1; }'
+    with KernelRegistry() as registry:
+        if Gpu.default().limits.architecture != 90:
+            return
+        for options in (["-arch=sm_90a"], ["-gencode", "arch=compute_90a,code=sm_90a"]):
+            fence = registry.kernel_from_source(text, "fence", options=options)
+            fence(done := gpuarray.to_gpu(np.zeros(1, np.int32)), grid=1, block=128)
+            verify(done, np.ones(1))
+        with raises(pycudaops.Error, match="asks for the instructions of sm_100a, but this card is sm_90"):
+            registry.kernel_from_source(text, "fence", options=["-arch=sm_100a"])
+
+
+def a_kernel_faults():
+    with KernelRegistry() as registry:
+        x, wild = gpuarray.to_gpu(X), registry.kernel_from_source(WILD_WRITE, "wild")
+        y = POOL.fprop(x)
+        sys.kept = x  # PyCUDA would warn that it cannot free it.
+        wild(0x10, grid=1, block=1)
+        if STUB:
+            set_stub("faulted", 1)
+        else:
+            assert DRIVER.cuCtxSynchronize() == 700
+        for call in (partial(POOL.fprop, x, out=y), partial(POOL.fprop, x), partial(wild, y, grid=1, block=1)):
+            with raises(pycudaops.Error, match="illegal memory access"):
+                call()
+        with raises(pycudaops.Error, match="illegal memory access"):
+            NearestUpsample(9).fprop(x)
+    sys.stdout.flush()
+    os._exit(0)
+
+
+def nothing_blocks_with_the_gil():
+    """A host callback in Python that is still queued would then wait for us, and we for it."""
+    with KernelRegistry() as registry:
+        x = gpuarray.to_gpu(X)
+        callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: [time.sleep(0.01) for _ in range(400)] and None)
+        if STUB:
+            set_stub("blocked_with_gil", 0)
+        else:
+            faulthandler.dump_traceback_later(90, exit=True)
+
+        def behind_a_callback(work):
+            assert STUB or not DRIVER.cuLaunchHostFunc(None, callback, None)
+            work()
+
+        behind_a_callback(lambda: registry.kernel_from_source(f"{WILD_WRITE} // {time.time()}", "wild"))
+        behind_a_callback(lambda: [POOL.fprop(x) for _ in range(3000)])  # This fills the driver's queue.
+        behind_a_callback(lambda: GaussianPool(*SCRATCH_USER).fprop(exported(x, stream=2)))
+        Gpu.default().free_bytes(), Gpu.default().release_memory(), Gpu.default().wait(0)
+        assert not STUB or counter("blocked_with_gil") == 0
+
+
+def host_arrays_go_to_the_threads_device():
+    def device():
+        with KernelRegistry():
+            assert Gpu.default().context.ordinal == libcuda.current_device()
+        return Gpu.default().context.ordinal
+
+    assert device() == 0
+    os.environ["CUDA_DEVICE"] = "1"
+    assert device() == 1
+    for bad in ("2", "one"):
+        os.environ["CUDA_DEVICE"] = bad
+        with raises(ValueError, match=f"CUDA_DEVICE is '{bad}', but must be the number of a device, below 2"):
+            device()
+    os.environ["CUDA_DEVICE"] = "0"
+    libcuda.replace_context(primary_wrapper(1).handle)  # as torch.cuda.set_device does
+    assert (device(), in_thread(device)) == (1, 0)
 
 
 def kernel_from_a_string():

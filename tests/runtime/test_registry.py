@@ -8,19 +8,25 @@ import pytest
 from pycudaops import KernelRegistry
 from pycudaops.runtime.compile import toolkit
 
-SCENARIOS = Path(__file__).with_name("scenarios.py")
+SCENARIOS = [Path(__file__).with_name(name) for name in ("scenarios.py", "memory_scenarios.py")]
+
+
+def file_of(name):
+    return next((path for path in SCENARIOS if f"def {name}(" in path.read_text()), SCENARIOS[0])
 
 
 @pytest.fixture
 def on_stub(python, stub_driver, tmp_path):
-    return lambda name, **variables: python(SCENARIOS, name, cwd=tmp_path, LD_LIBRARY_PATH=stub_driver, **variables)
+    return lambda name, **variables: python(file_of(name), name, cwd=tmp_path, LD_LIBRARY_PATH=stub_driver, **variables)
 
 
 @pytest.fixture(params=["stub", "real"])
 def on_driver(request, python, on_stub, gpu_name, tmp_path):
     if request.param == "real" and gpu_name is None:
         pytest.skip("no GPU")
-    return on_stub if request.param == "stub" else lambda name, **extra: python(SCENARIOS, name, cwd=tmp_path, **extra)
+    return (
+        on_stub if request.param == "stub" else lambda name, **extra: python(file_of(name), name, cwd=tmp_path, **extra)
+    )
 
 
 @pytest.fixture
@@ -70,6 +76,12 @@ def assert_clean(process):
         "neon_tensors",
         "exported_arrays",
         "own_kernel",
+        "pointers_have_types",
+        "a_source_asks_for_its_cards_own_instructions",
+        "a_kernel_faults",
+        "nothing_blocks_with_the_gil",
+        "a_result_is_what_pycuda_would_make",
+        "an_empty_result_exports_no_address",
         "kernel_from_a_string",
         "edited_files",
         "hostile_options",
@@ -80,7 +92,18 @@ def test_scenario(on_driver, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["two_devices", "foreign_streams", "memory_that_no_context_owns"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "two_devices",
+        "foreign_streams",
+        "memory_that_no_context_owns",
+        "host_arrays_go_to_the_threads_device",
+        "memory_goes_with_its_last_user",
+        "a_graph_owns_its_scratch",
+        "kept_arrays_are_ordered_with_the_next_call",
+    ],
+)
 def test_scenario_that_needs_the_stub(on_stub, name):
     assert_clean(on_stub(name))
 

@@ -3,6 +3,8 @@
 // It keeps contexts, their per-thread stacks and allocations as the driver does, and "device" memory is host
 // memory. Kernels do not run: a launch is checked against the current context, and recorded.
 // STUB_ARCHITECTURE, STUB_DEVICES and STUB_VERSION in the environment describe the machine.
+#define _GNU_SOURCE
+#include <dlfcn.h>
 #include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -10,7 +12,7 @@
 #include <string.h>
 
 enum { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, INVALID_IMAGE = 200, INVALID_CONTEXT = 201,
-       INVALID_HANDLE = 400 };
+       INVALID_HANDLE = 400, ILLEGAL_ADDRESS = 700 };
 enum { CONTEXTS = 64, ALLOCATIONS = 4096, CAPACITY = 1 << 30 };
 
 typedef struct { uint64_t id; int device, uses; } Context;
@@ -27,8 +29,13 @@ static __thread int depth;
 long stub_initialised, stub_launches, stub_modules, stub_bytes, stub_stream;
 char stub_arguments[4096];
 char stub_log[4096];  // the latest events and launches, with their streams
-char* stub_mapped;    // What tests write: an address that no context owns, as mapped memory has none.
+long stub_blocked_with_gil;  // how many calls that can block were made by a thread that held Python's GIL
 int stub_depth(void) { return depth; }
+
+// What tests write.
+char* stub_mapped;    // an address that no context owns, as mapped memory has none
+long stub_capturing;  // a stream whose work a graph capture is recording
+long stub_faulted;    // whether a kernel has faulted, which spoils its context for good
 
 static int setting(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
 static int note(const char* what, long stream) {
@@ -38,11 +45,15 @@ static int note(const char* what, long stream) {
     pthread_mutex_unlock(&lock);
     return OK;
 }
+static void may_block(void) { stub_blocked_with_gil += ((int (*)(void))dlsym(RTLD_DEFAULT, "PyGILState_Check"))(); }
 static Context* current(void) { return depth && stack[depth - 1]->uses ? stack[depth - 1] : 0; }
 
 int cuInit(unsigned flags) { stub_initialised = 1; return setting("STUB_DEVICES", 2) ? OK : NO_DEVICE; }
 int cuDriverGetVersion(int* version) { *version = setting("STUB_VERSION", 13000); return OK; }
-int cuGetErrorString(int status, const char** text) { *text = "refused by the stub driver"; return OK; }
+int cuGetErrorString(int status, const char** text) {
+    *text = status == ILLEGAL_ADDRESS ? "an illegal memory access was encountered" : "refused by the stub driver";
+    return OK;
+}
 int cuDeviceGetCount(int* count) { *count = setting("STUB_DEVICES", 2); return OK; }
 int cuDeviceGet(int* device, int ordinal) { *device = ordinal; return OK; }
 int cuDeviceGetName(char* name, int size, int device) { snprintf(name, size, "Stub card %d", device); return OK; }
@@ -67,6 +78,7 @@ int cuCtxGetCurrent(Context** context) { *context = depth ? stack[depth - 1] : 0
 int cuCtxSetCurrent(Context* context) { depth += !depth, stack[depth - 1] = context; return OK; }
 int cuCtxGetDevice(int* device) { return current() ? (*device = current()->device, OK) : INVALID_CONTEXT; }
 int cuCtxGetId(Context* context, uint64_t* id) {
+    if (!context && stub_faulted) return ILLEGAL_ADDRESS;
     if (!context) context = current();
     return context && context->uses ? (*id = context->id, OK) : INVALID_CONTEXT;
 }
@@ -90,8 +102,14 @@ int cuDevicePrimaryCtxRetain(Context** context, int device) {
     return OK;
 }
 
-int cuMemGetInfo_v2(size_t* available, size_t* total) { *available = (*total = CAPACITY) - stub_bytes; return OK; }
+int cuMemGetInfo_v2(size_t* available, size_t* total) {
+    may_block();
+    *available = (*total = CAPACITY) - stub_bytes;
+    return OK;
+}
 int cuMemAlloc_v2(void** address, size_t size) {
+    may_block();
+    if (stub_faulted) return ILLEGAL_ADDRESS;
     if (!current()) return INVALID_CONTEXT;
     if (size > (size_t)(CAPACITY - stub_bytes)) return OUT_OF_MEMORY;
     pthread_mutex_lock(&lock);
@@ -108,12 +126,15 @@ static Allocation* find(char* address) {
     return 0;
 }
 int cuMemFree_v2(char* address) {
+    may_block();
     pthread_mutex_lock(&lock);
     Allocation* a = find(address);
     if (a) stub_bytes -= a->size, free(a->start), *a = (Allocation){0};
     pthread_mutex_unlock(&lock);
     return a ? OK : INVALID_VALUE;
 }
+int cuMemAllocAsync(uint64_t* address, size_t size, long stream) { *address = 1 << 20; return note("allocate", stream); }
+int cuMemFreeAsync(uint64_t address, long stream) { return note("free", stream); }
 int cuPointerGetAttribute(void* value, int attribute, char* address) {
     Allocation* a = find(address);
     if (!a) return INVALID_VALUE;
@@ -139,10 +160,18 @@ int cuModuleGetFunction(uint64_t* function, uint64_t module, const char* name) {
 int cuFuncGetAttribute(int* value, int attribute, uint64_t function) { *value = attribute ? 0 : 1024; return OK; }
 int cuStreamCreate(long* stream, unsigned flags) { *stream = 1000 + ++last_id; return OK; }
 int cuEventRecord(long event, long stream) { return current() ? note("record", stream) : INVALID_CONTEXT; }
-int cuStreamWaitEvent(long stream, long event, unsigned flags) { return note("wait", stream); }
-int cuStreamSynchronize(long stream) { return note("synchronize", stream); }
+int cuCtxRecordEvent(Context* context, long event) { return note("record context", context->device); }
+int cuStreamWaitEvent(long stream, long event, unsigned flags) { may_block(); return note("wait", stream); }
+int cuStreamSynchronize(long stream) { may_block(); return note("synchronize", stream); }
+int cuStreamGetCaptureInfo_v2(long stream, int* status, uint64_t* number) {
+    *number = *status = stream == stub_capturing;
+    return OK;
+}
+int cuModuleUnload(uint64_t module) { may_block(); return OK; }
 int cuLaunchKernel(uint64_t function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
                    unsigned shared, long stream, void** parameters, void** extra) {
+    may_block();
+    if (stub_faulted) return ILLEGAL_ADDRESS;
     if (!current() || current()->id != function) return INVALID_HANDLE;
     if (!gx || !gy || !gz || gy > 65535 || gz > 65535 || !bx || bx * by * bz > 1024) return INVALID_VALUE;
     if (extra) memcpy(stub_arguments, extra[1], *(size_t*)extra[3]);

@@ -59,6 +59,11 @@ class _Pass:
 
     # What differs between the passes.
 
+    @property
+    def op_follows_shape(self) -> bool:
+        """Whether the same settings can give another op for another shape of the first tensor."""
+        return self.format.reads_shape
+
     def read(self, settings: Settings, shape: Shape) -> Request:
         return self.format.read_forward(settings, shape)
 
@@ -87,8 +92,8 @@ class _Pass:
         settings = arguments[self.first_setting :]
         if type(settings[-1]) is list:  # The dispatcher hands a shape over as one.
             settings = *settings[:-1], tuple(settings[-1])
-        key = settings, (shape := tuple(arguments[0].shape))
-        if found := self.callers.get(key):
+        shape = tuple(arguments[0].shape)
+        if found := self.callers.get(key := (settings, shape if self.op_follows_shape else None)):
             return found
         request = self.read(settings, shape)
         caller = Caller(self.op(request, shape), request.owner, self.interface, request.unwanted)
@@ -178,6 +183,8 @@ class _BackwardPass(_Pass):
 
 
 class _TangentPass(_Pass):
+    op_follows_shape = True
+
     def op(self, request: Request, shape: Shape) -> Op:
         tangent: Op = tangent_of(request.op, _planned_shape(shape, request))
         return tangent

@@ -41,6 +41,7 @@ class SettingsFormat(ABC):
     Under PyTorch's compiler, sizes and settings may be symbolic.
     """
 
+    reads_shape: bool
     forward_schema: str
     backward_schema: str | None
     """It is None if the forward operator also runs the gradient, when its settings say so."""
@@ -72,6 +73,7 @@ def _with_unwanted(text: str, unwanted: Unwanted) -> str:
 class LayerSettings(SettingsFormat):
     """A layer's hyperparameters as JSON. One string costs the dispatcher less than seven lists would."""
 
+    reads_shape = False
     forward_schema, backward_schema = "str settings", "str settings, SymInt[] input_shape"
 
     def __init__(self, layer_class: type, op_class: type[Op]) -> None:
@@ -114,7 +116,7 @@ class ImageSettings(SettingsFormat):
     the sides `big`.
     """
 
-    backward_schema = None
+    reads_shape, backward_schema = True, None
 
     def __init__(self, owner: str, parameters: str, make_op: Callable[..., Op]) -> None:
         self.forward_schema = f"SymInt rows, SymInt columns, bool channels_last, bool adjoint, {parameters}"

@@ -8,12 +8,12 @@ import numpy as np
 
 from pycudaops.core.elements import Shape
 from pycudaops.core.plan import MAX_GRID
-from pycudaops.extend import Buffer, Planner, accumulator_type, ceil_div, divisor, needs_wide_index
+from pycudaops.extend import Buffer, Planner, SharedLayout, accumulator_type, ceil_div, divisor, needs_wide_index
 from pycudaops.layers.pyramid.blocks import Tuning, arrange, bands_struct, counts_fit, stage_bytes
 from pycudaops.layers.pyramid.level import Level
 
-_STOP_BYTES = {4: 112, 8: 176}
-"""The size of a walk's `Stop`, by that of the accumulator. The kernel asserts it."""
+_STOP_ROOM = 32
+"""The room for each `Stop` of a walk, in accumulators: its 16 factors, and as much again. The compiler checks it."""
 
 
 def walk_tuning(pool: bool, itemsize: int) -> Tuning:
@@ -112,17 +112,20 @@ class Averaging:
             return False
         (phases_down, down), (phases_across, across) = ((min(spacing, n), ceil_div(n, spacing)) for n in shape[:2])
         tiles_down, tiles_across = ceil_div(down, tuning.patch_rows), ceil_div(across, tuning.steps)
-        steps, stop_bytes = ceil_div(across, tiles_across), _STOP_BYTES[accumulator_type(dtype).itemsize]
+        steps = ceil_div(across, tiles_across)
 
         def stage(groups: int) -> int:
             rows = groups * tuning.cells
             return stage_bytes(2 * rows + 1 if level.pool else rows, self.source.shape[3], dtype.itemsize)
 
-        def shared_bytes(groups: int) -> int:
-            return tuning.stages * stage(groups) + (tuning.patch_rows + 1) * (steps + 2) * stop_bytes
+        def layout(groups: int) -> SharedLayout:
+            stops = (tuning.patch_rows + 1) * (steps + 2)
+            return SharedLayout(
+                stages=(tuning.stages * stage(groups), np.uint8), stops=(stops * _STOP_ROOM, accumulator_type(dtype))
+            )
 
         skewed_rows = shape[2] + 2 * (tuning.patch_rows - 1)
-        if not (blocks := arrange(tuning, period, skewed_rows, dtype, p.limits, shared_bytes)):
+        if not (blocks := arrange(tuning, period, skewed_rows, dtype, p.limits, layout)):
             return False
         bands = ceil_div(skewed_rows, blocks.groups * tuning.cells)
         if needs_wide_index(count := bands * tiles_down * phases_down * tiles_across * phases_across):
@@ -132,7 +135,7 @@ class Averaging:
             BACKWARD=backward,
             PATCH_ROWS=tuning.patch_rows,
             STAGES=tuning.stages,
-            STOP_BYTES=stop_bytes,
+            STOP_ROOM=_STOP_ROOM,
             **(blocks.macros | self._macros),
         )
         p.launch(
@@ -140,7 +143,8 @@ class Averaging:
             "aggregate_walk",
             grid=count,
             block=blocks.threads,
-            shared_bytes=blocks.shared_bytes,
+            shared_bytes=blocks.shared.nbytes,
+            shared=blocks.shared.starts,
             walk={
                 "groups": blocks.groups,
                 "steps": steps,
@@ -172,7 +176,6 @@ class Averaging:
             "aggregate_shifted",
             grid=min(count, MAX_GRID[0]),
             block=threads,
-            shared_bytes=64 * 8,
             stretches={
                 "count": count,
                 "patch_columns": divisor(patch_columns),
@@ -185,14 +188,15 @@ class Averaging:
     def _bands(self, arguments: dict[str, Any]) -> Buffer | None:
         """Return the flag that the kernel sets if it gives up, or None if the maps do not fit."""
         p, level, dtype = self.p, self.level, self.source.dtype
-        tuning, (down, across), wide_bytes = band_tuning(dtype.itemsize), level.valued, accumulator_type(dtype).itemsize
+        tuning, (down, across), wide = band_tuning(dtype.itemsize), level.valued, accumulator_type(dtype)
 
-        def shared_bytes(groups: int) -> int:
+        def layout(groups: int) -> SharedLayout:
+            """The sums take the place of the scores, so they get the room of whichever is larger."""
             rows, width = 2 * groups * tuning.cells, level.lower[3]
-            sums = ((rows + 1) * width + 16) * wide_bytes
-            return 64 * wide_bytes + max(stage_bytes(rows + 3, width, dtype.itemsize), sums)
+            sum_bytes = max(stage_bytes(rows + 3, width, dtype.itemsize), ((rows + 1) * width + 16) * wide.itemsize)
+            return SharedLayout(factors=(4 * 16, wide), sums=(sum_bytes, np.uint8))
 
-        if not counts_fit(level) or not (blocks := arrange(tuning, across, down - 1, dtype, p.limits, shared_bytes)):
+        if not counts_fit(level) or not (blocks := arrange(tuning, across, down - 1, dtype, p.limits, layout)):
             return None
         rows = 2 * blocks.groups * tuning.cells
         if needs_wide_index(count := prod(level.lower[:2]) * ceil_div(level.lower[2], rows)):
@@ -209,7 +213,8 @@ class Averaging:
                 "aggregate_backward_bands",
                 grid=count,
                 block=blocks.threads,
-                shared_bytes=blocks.shared_bytes,
+                shared_bytes=blocks.shared.nbytes,
+                shared=blocks.shared.starts,
                 weights=self.weights,
                 masked=masked,
                 looking=looking,

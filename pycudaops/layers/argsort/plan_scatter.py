@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from pycudaops.core.geometry import VECTOR_BYTES
-from pycudaops.extend import Buffer, Planner, ceil_div, divisor, round_up
+from pycudaops.extend import Buffer, Planner, SharedLayout, ceil_div, divisor, round_up
 from pycudaops.layers.argsort.counters import cleared
 
 _MOST_GROUPED_BINS = 2048
@@ -63,13 +63,19 @@ def plan_scatter(p: Planner, dy: Buffer, indices: Buffer, dx: Buffer, *, blends:
                 "tiles": divisor(tiles),
             },
         }
-        shared = tile * (itemsize + 4) + 8 * segments + 4 if grouped else 0
+        shared = SharedLayout(
+            values=(tile, dy.dtype),
+            grouped=(tile, np.uint32),
+            starts=(segments + 1, np.uint32),
+            shifts=(segments, np.uint32),
+        )
         p.launch(
             code,
             "fill_bins",
             grid=rows * tiles,
             block=_BIN_THREADS,
-            shared_bytes=shared,
+            shared_bytes=shared.nbytes if grouped else 0,
+            shared=shared.starts if grouped else dict.fromkeys(shared.starts, 0),
             dy=dy,
             indices=indices,
             **bins,

@@ -1,11 +1,14 @@
 """Chooses the kernels that sort, and lays out those in which a block needs no other. Sizes were fitted on an H100."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from pycudaops.core.source import Source
-from pycudaops.extend import ceil_div, divisor
+from pycudaops.extend import SharedLayout, ceil_div, divisor
 from pycudaops.layers.argsort import plan_wide
-from pycudaops.layers.argsort.problem import TABLE_BYTES, Rows, SortProblem
+from pycudaops.layers.argsort.problem import DIGITS, Rows, SortProblem
 
 _BLOCK_SHAPES = [(items, 1024) for items in range(8, 33, 4)] + [(items, 512) for items in (72, 80, 90, 100, 104)]
 """For a sort in one block: items for each thread, and the most threads whose registers can hold them."""
@@ -22,7 +25,7 @@ class _Block(NamedTuple):
     items: int
     threads: int
     most_threads: int
-    shared_bytes: int
+    shared: SharedLayout
 
 
 def takes_one_launch(size: int, width: int) -> bool:
@@ -52,12 +55,19 @@ def _select_in_tiles(problem: SortProblem, rows: Rows, items: int) -> Rows:
     """Keep the first k of each tile, and return those as shorter rows."""
     k, tiles = problem.results.width, ceil_div(rows.width, 256 * items)
     threads, candidates = 32 * ceil_div(ceil_div(rows.width, tiles), 32 * items), problem.scratch_rows(tiles * k)
+    shared = SharedLayout(
+        tables=(problem.x.itemsize * DIGITS, np.uint32),  # one for each byte of the keys
+        warp_totals=(32, np.uint32),
+        votes=(2 * threads, np.uint32),
+        chosen=(k, np.uint16),
+    )
     problem.p.launch(
         problem.source("select.cu", ITEMS=items),
         "select_first",
         grid=problem.count * tiles,
         block=threads,
-        shared_bytes=problem.x.itemsize * TABLE_BYTES + 32 * 4 + threads * 8 + k * 2,
+        shared_bytes=shared.nbytes,
+        shared=shared.starts,
         width=rows.width,
         k=k,
         tiles=divisor(tiles),
@@ -88,20 +98,28 @@ def _sort_in_warp(problem: SortProblem, rows: Rows) -> None:
     )
 
 
+@lru_cache(maxsize=1024)  # Rows keep their width while their number changes.
+def _legal_blocks(width: int, key_bytes: int, most_shared_bytes: int) -> list[_Block]:
+    legal = []
+    for items, most_threads in _BLOCK_SHAPES:
+        warps = ceil_div(width, 32 * items)
+        # The tile holds a word for each item while the row is sorted, and then the row itself.
+        tile_bytes = max(32 * warps * items * 4, width * key_bytes)
+        shared = SharedLayout(tables=((1 + warps) * DIGITS, np.uint32), tile=(tile_bytes, np.uint8))
+        if 32 * warps <= most_threads and shared.nbytes <= most_shared_bytes:
+            legal.append(_Block(items, 32 * warps, most_threads, shared))
+    return legal
+
+
 def _block_for(problem: SortProblem, width: int) -> _Block | None:
     """Return the best block for a row, or None if none holds it, or if so few would leave most of the card idle."""
     limits = problem.p.limits
     waves = problem.count / limits.multiprocessors
     if width * max(waves, 1) * _IN_BLOCK_NS > width * waves * _ACROSS_BLOCKS_NS + _LAUNCH_NS:
         return None
-    legal = []
-    for items, most_threads in _BLOCK_SHAPES:
-        warps = ceil_div(width, 32 * items)
-        shared = (1 + warps) * TABLE_BYTES + max(32 * warps * items * 4, width * problem.x.itemsize)
-        if 32 * warps <= most_threads and shared <= limits.shared_bytes:
-            legal.append(_Block(items, 32 * warps, most_threads, shared))
+    legal = _legal_blocks(width, problem.x.itemsize, limits.shared_bytes)
     if waves <= 1:  # The time is that of one thread's items.
-        return min(legal, default=None)
+        return min(legal, key=lambda block: block.items, default=None)
     # Fewer registers come first. A warp's share of the digit tables costs about as much as four items.
     return min(legal, key=lambda block: (block.items > 32, block.threads * (block.items + 4)), default=None)
 
@@ -112,7 +130,8 @@ def _sort_in_block(problem: SortProblem, rows: Rows, block: _Block) -> None:
         "sort_in_block",
         grid=problem.count,
         block=block.threads,
-        shared_bytes=block.shared_bytes,
+        shared_bytes=block.shared.nbytes,
+        shared=block.shared.starts,
         width=rows.width,
         k=problem.results.width,
         layout={"inner": divisor(problem.inner)},

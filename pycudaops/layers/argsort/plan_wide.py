@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from pycudaops.extend import ceil_div, divisor, round_up
+from pycudaops.extend import SharedLayout, ceil_div, divisor, round_up
 from pycudaops.layers.argsort.counters import cleared
-from pycudaops.layers.argsort.problem import DIGITS, TABLE_BYTES, Rows, SortProblem
+from pycudaops.layers.argsort.problem import DIGITS, Rows, SortProblem
 
 _BATCH = 32 * 8  # items that a warp loads at once
 _COUNTER_BYTES = 64 * 1024  # of count_digits, which every card has
@@ -48,8 +48,15 @@ def sort(problem: SortProblem, rows: Rows) -> None:
     threads, items = _tile(problem, width)
     tiles, table_words = ceil_div(width, threads * items), ceil_div(passes, 2) * DIGITS
     copies = min(_COUNTER_BYTES // (4 * table_words), 32)
+    shared = SharedLayout(
+        shifts=(DIGITS, np.uint32),
+        tables=((1 + threads // 32) * DIGITS, np.uint32),
+        sorted_indices=(threads * items, np.int32),
+        sorted_keys=(threads * items, problem.x.dtype),
+    )
     code = problem.source(
         "sort_wide.cu",
+        SHARED_BYTES=shared.nbytes,
         INDEX=problem.results.indices.dtype,
         COPIES=copies,
         THREADS=threads,
@@ -82,7 +89,7 @@ def sort(problem: SortProblem, rows: Rows) -> None:
             "move_by_digit",
             grid=problem.count * tiles,
             block=threads,
-            shared_bytes=(2 + threads // 32) * TABLE_BYTES + threads * items * (4 + problem.x.itemsize),
+            shared_bytes=shared.nbytes,
             in_=rows.values,
             in_indices=rows.indices,
             out=out.values,

@@ -11,7 +11,6 @@ from pycudaops.core.source import Source
 from pycudaops.extend import Buffer, Planner, bits_type, is_float
 
 DIGITS = 256  # A radix pass takes one byte of the keys.
-TABLE_BYTES = DIGITS * 4  # a number for each digit
 
 
 class Rows(NamedTuple):

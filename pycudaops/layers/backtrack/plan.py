@@ -4,7 +4,7 @@ from math import prod
 
 import numpy as np
 
-from pycudaops.extend import Buffer, Planner, accumulator_type, ceil_div, divisor, round_up
+from pycudaops.extend import Buffer, Planner, SharedLayout, accumulator_type, ceil_div, divisor, round_up
 from pycudaops.layers.pyramid.blocks import Tuning, arrange, bands_struct, counts_fit, stage_bytes
 from pycudaops.layers.pyramid.level import Level
 
@@ -22,17 +22,19 @@ def plan_bands(p: Planner, level: Level, margin: int, upper: Buffer, lower: Buff
     if not counts_fit(level) or (4 * maps < p.limits.multiprocessors and down * across > 16 * _TILE_SIDE**2):
         return False
 
-    def shared_bytes(groups: int) -> int:
-        return 2 * stage_bytes(2 * groups * tuning.cells + 3, level.lower[3], lower.itemsize)
+    def layout(groups: int) -> SharedLayout:
+        return SharedLayout(
+            stages=(2 * stage_bytes(2 * groups * tuning.cells + 3, level.lower[3], lower.itemsize), np.uint8)
+        )
 
-    if not (blocks := arrange(tuning, across, down, lower.dtype, p.limits, shared_bytes)):
+    if not (blocks := arrange(tuning, across, down, lower.dtype, p.limits, layout)):
         return False
     p.launch(
         p.source("pyramid/backtrack.cu", **blocks.macros),
         "backtrack_bands",
         grid=maps,
         block=blocks.threads,
-        shared_bytes=blocks.shared_bytes,
+        shared_bytes=blocks.shared.nbytes,
         upper=upper,
         lower=lower,
         margin=margin,
@@ -54,13 +56,15 @@ def plan_tiles(p: Planner, level: Level, margin: int, upper: Buffer, lower: Buff
     edge_bytes = 2 * (rows + 1) * (across > 1) + 2 * (columns + 1) * (down > 1)
     edges = p.scratch((count, edge_bytes), np.uint8) if edge_bytes else None
     code = p.source("pyramid/backtrack_general.cu", ELEMENT=lower.dtype, WIDE_INDEX=True)
+    shared = SharedLayout(gains=(cells, accumulator_type(lower.dtype)), taps=(cells, np.uint8))
     for saving in (True, False) if edges else (False,):
         p.launch(
             code,
             "backtrack_tiles",
             grid=min(count, 2**30),
             block=min(round_up(cells, 32), 256),
-            shared_bytes=cells * (accumulator_type(lower.dtype).itemsize + 1),
+            shared_bytes=shared.nbytes,
+            shared=shared.starts,
             upper=upper,
             lower=lower,
             edges=edges,

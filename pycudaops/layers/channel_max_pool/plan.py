@@ -6,7 +6,16 @@ from typing import Any
 import numpy as np
 
 from pycudaops.core.geometry import VECTOR_BYTES
-from pycudaops.extend import Buffer, Planner, accumulator_type, ceil_div, divisor, needs_wide_index, round_up
+from pycudaops.extend import (
+    Buffer,
+    Planner,
+    SharedLayout,
+    accumulator_type,
+    ceil_div,
+    divisor,
+    needs_wide_index,
+    round_up,
+)
 from pycudaops.layers.selection import Windows
 
 _CANDIDATE_BYTES = 16
@@ -35,8 +44,8 @@ def plan_forward(p: Planner, windows: Windows, x: Buffer, maxima: Buffer, indice
     bands = ceil_div(cell_rows, rows)
     rows = ceil_div(cell_rows, bands)
     capacity = round_up(((rows - 1) * windows.stride + windows.size) * windows.columns + width - 1, width)
-    shared = capacity * (accumulator_type(dtype).itemsize + 4)
-    banded = shared <= limits.shared_bytes and not needs_wide_index(_MOST_CHUNKS + batch * bands * period)
+    shared = SharedLayout(values=(capacity, accumulator_type(dtype)), turns=(capacity, np.uint32))
+    banded = shared.nbytes <= limits.shared_bytes and not needs_wide_index(_MOST_CHUNKS + batch * bands * period)
     wanted = ceil_div(_BLOCKS * limits.multiprocessors, batch * bands if banded else ceil_div(cells, 8))
     chunks = min(round_up(wanted, period), most_chunks // period * period)
 
@@ -68,9 +77,9 @@ def plan_forward(p: Planner, windows: Windows, x: Buffer, maxima: Buffer, indice
             "pool_channel_bands",
             grid=batch * chunks * bands,
             block=round_up(ceil_div(vectors, ceil_div(vectors, 512)), 32),
-            shared_bytes=shared,
+            shared_bytes=shared.nbytes,
+            shared=shared.starts,
             cell_rows=rows,
-            capacity=capacity,
             bands=divisor(bands),
             **arguments,
         )

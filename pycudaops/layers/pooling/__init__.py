@@ -53,7 +53,7 @@ class _Pooling(Op):
             general.plan(p, problem, source, result)  # The others count on every window to touch the image.
         elif fast.supports(problem):
             problem = tiling.with_few_alignments(problem)
-            fast.plan(p, problem, tiling.choose(problem), source, result)
+            fast.plan(p, problem, tiling.choose(problem.for_tuning()), source, result)
         elif wide.supports(problem):
             wide.plan(p, problem, source, result)
         else:

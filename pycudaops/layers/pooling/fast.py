@@ -69,7 +69,12 @@ class TileShape(NamedTuple):
     margin: int
     pitch: int
     vectors: int
-    band_bytes: int
+    sum_bytes: int  # of the rows that lie between the two filters
+    staged_bytes: int
+
+    @property
+    def band_bytes(self) -> int:
+        return self.sum_bytes + self.staged_bytes
 
 
 def across_first(problem: Problem) -> bool:
@@ -104,8 +109,8 @@ def tile_shape(problem: Problem, tiling: Tiling) -> TileShape:
         in_rows = inputs_per_run(problem.down, tiling.run_y, problem.backward) + unused
         staged = max(staged, in_rows * problem.source.length)
     staged_bytes = staged and staged * dtype.itemsize + 2 * VECTOR_BYTES
-    band_bytes = rows * pitch * accumulator_type(dtype).itemsize + staged_bytes
-    return TileShape(margin, pitch, ceil_div(used, tiling.flat_width), band_bytes)
+    sum_bytes = rows * pitch * accumulator_type(dtype).itemsize
+    return TileShape(margin, pitch, ceil_div(used, tiling.flat_width), sum_bytes, staged_bytes)
 
 
 def axis_macros(name: str, axis: AxisFilter, run: int) -> dict[str, int]:
@@ -192,6 +197,7 @@ def plan(p: Planner, problem: Problem, tiling: Tiling, source: Buffer, result: B
         all_bands=bands,
         tile={
             "bands": tiling.bands,
+            "spare": round_up(tiling.bands * shape.sum_bytes, VECTOR_BYTES),
             "pitch": shape.pitch,
             "margin": shape.margin,
             "slices": divisor(slices),

@@ -39,6 +39,11 @@ class Problem(NamedTuple):
         """The layer's output, or its gradient."""
         return self.source if self.backward else self.result
 
+    def for_tuning(self) -> "Problem":
+        """Leave out the taps' values and the number of images, so that one choice of tiles serves all of those."""
+        source, result = Images(1, *self.source[1:]), Images(1, *self.result[1:])
+        return Problem(self.down.unweighted(), self.across.unweighted(), self.backward, source, result, *self[5:])
+
     def access_widths(self, in_step: int, out_step: int) -> tuple[int, int]:
         """Return the most elements in one access to rows of the input, and of the output, that divide each step."""
         itemsize, (in_alignment, out_alignment) = self.dtype.itemsize, self.alignments

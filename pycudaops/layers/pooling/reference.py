@@ -21,6 +21,10 @@ class AxisFilter(NamedTuple):
         """Return how many windows fit along `pixels`; less than 1 if none does."""
         return (pixels + self.before + self.after - len(self.taps)) // self.stride + 1
 
+    def unweighted(self) -> "AxisFilter":
+        """Return the same filter with taps of 1, which is the key for all that does not depend on their values."""
+        return AxisFilter((1,) * len(self.taps), self.stride, self.before, self.after, self.mode)
+
     def pool(self, x: Array, axis: int) -> Array:
         windows, padded = self.windows(x.shape[axis]), self._pad(x, axis)
         total = self.taps[0] * self._under_tap(padded, axis, 0, windows)

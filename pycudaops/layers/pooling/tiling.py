@@ -77,7 +77,7 @@ def _first(*rules: tuple[bool, _T], otherwise: _T) -> _T:
 def with_few_alignments(problem: Problem) -> Problem:
     """Take long rows as either aligned or not. The widths between gain little, and each would be compiled."""
     big, itemsize = problem.big, problem.dtype.itemsize
-    # Spreading stages the rows of wide elements unless they are whole sectors.
+    # For 4-byte elements, a gradient that filters across first has its faster tiling only if a row is whole sectors.
     unit = _SECTOR_BYTES // itemsize if across_first(problem) and itemsize == 4 else 4
     is_ragged = big.inner == 1 and big.length > _SHORT_ROW and big.length % unit != 0
     return problem._replace(alignments=(itemsize, itemsize)) if is_ragged else problem

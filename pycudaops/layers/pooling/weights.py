@@ -1,9 +1,11 @@
 """Folds padding into the weights of the windows at each end of an axis, for cuda/pooling/filter.cuh."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from pycudaops.core.elements import Array
 from pycudaops.extend import ceil_div
 from pycudaops.layers.pooling.reference import AxisFilter
 
@@ -32,13 +34,23 @@ def _pixel_at(position: int, pixels: int, mode: str) -> int:
     return min(position % period, -position % period)
 
 
+@lru_cache(maxsize=1024)
+def _places(axis: AxisFilter, pixels: int) -> tuple[Array, int]:
+    """Return where each window's taps go in the flat table of weights, and the last window that has the plain ones."""
+    ends, windows, width = edge(axis), axis.windows(pixels), tap_count(axis)
+    last_plain = max((pixels + axis.before - len(axis.taps)) // axis.stride, ends)
+    unused = (2 * ends + 1) * width  # the place after the table, for the taps of a window that does not exist
+    places = np.full((2 * ends + 1, len(axis.taps)), unused)
+    for row, window in zip(range(len(places)), (*range(ends + 1), *range(last_plain + 1, windows)), strict=False):
+        start = window * axis.stride - axis.before
+        for tap in range(len(axis.taps) if window < windows else 0):
+            places[row, tap] = row * width + _pixel_at(start + tap, pixels, axis.mode) - start + reach(axis)
+    return places, last_plain
+
+
 def struct(axis: AxisFilter, pixels: int) -> dict[str, Any]:
     """Return the kernels' `Weights` struct for an axis of `pixels`."""
-    ends, windows = edge(axis), axis.windows(pixels)
-    last_plain = max((pixels + axis.before - len(axis.taps)) // axis.stride, ends)
-    table = np.zeros((2 * ends + 1, tap_count(axis)))
-    for row, window in zip(table, (*range(ends + 1), *range(last_plain + 1, windows)), strict=False):
-        start = window * axis.stride - axis.before
-        for tap, weight in enumerate(axis.taps if window < windows else ()):
-            row[_pixel_at(start + tap, pixels, axis.mode) - start + reach(axis)] += weight
-    return {"at": table, "last_plain": last_plain}
+    places, last_plain = _places(axis.unweighted(), pixels)
+    rows, width = len(places), tap_count(axis)
+    table = np.bincount(places.ravel(), weights=axis.taps * rows, minlength=rows * width)[: rows * width]
+    return {"at": table.reshape(rows, width), "last_plain": last_plain}

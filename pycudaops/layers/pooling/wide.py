@@ -1,6 +1,9 @@
 """Plans for cuda/pooling/gaussian_pool_wide.cu, which takes windows up to 128."""
 
+from functools import lru_cache
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from pycudaops.extend import Buffer, Planner, accumulator_type, ceil_div, divisor, needs_wide_index, round_up
 from pycudaops.layers.image import Images
@@ -28,7 +31,7 @@ def supports(problem: Problem) -> bool:
 def plan(p: Planner, problem: Problem, source: Buffer, result: Buffer) -> None:
     if problem.backward and problem.down.mode != "zeros":
         _spread_and_fold(p, problem, source, result)
-    elif tile := _tile(problem):
+    elif tile := _tile(problem.for_tuning()):
         _fused(p, problem, tile, source, result)
     else:
         for step in problem.one_axis_at_a_time(p, source, result):
@@ -62,7 +65,7 @@ def _source(p: Planner, problem: Problem, source: Buffer, result: Buffer, **macr
 
 
 def _weights(axis: AxisFilter) -> dict[str, Any]:
-    return {"at": [axis.taps], "last_plain": 0}
+    return {"at": np.array([axis.taps]), "last_plain": 0}
 
 
 def _columns(p: Planner, problem: Problem, step: AxisStep, *, blends: bool) -> None:
@@ -104,6 +107,7 @@ class _Tile(NamedTuple):
     threads: int
 
 
+@lru_cache(maxsize=1024)
 def _tile(problem: Problem) -> _Tile | None:
     """Return the legal tile that takes the fewest threads for a row, or None if there is none."""
     across, inner, backward = _bare(problem.across), problem.big.inner, problem.backward

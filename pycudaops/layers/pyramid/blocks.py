@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pycudaops.core.elements import DType
 from pycudaops.core.geometry import VECTOR_BYTES
 from pycudaops.core.plan import MAX_THREADS, Limits
-from pycudaops.extend import accumulator_type, ceil_div, divisor, needs_wide_index, round_up
+from pycudaops.extend import SharedLayout, accumulator_type, ceil_div, divisor, needs_wide_index, round_up
 from pycudaops.layers.pyramid.level import Level
 
 _REGISTERS = 65536  # in a multiprocessor
@@ -27,7 +27,7 @@ class Tuning(NamedTuple):
 class Blocks(NamedTuple):
     groups: int
     threads: int
-    shared_bytes: int
+    shared: SharedLayout
     macros: dict[str, Any]
 
 
@@ -43,10 +43,10 @@ def stage_bytes(rows: int, columns: int, itemsize: int) -> int:
 
 
 def arrange(
-    tuning: Tuning, across: int, down: int, dtype: DType, limits: Limits, shared_bytes: Callable[[int], int]
+    tuning: Tuning, across: int, down: int, dtype: DType, limits: Limits, layout: Callable[[int], SharedLayout]
 ) -> Blocks | None:
     """Choose the groups in a block for (`down`, `across`) cells, or return None if not even one fits."""
-    if across > MAX_THREADS or shared_bytes(1) > limits.shared_bytes:
+    if across > MAX_THREADS or layout(1).nbytes > limits.shared_bytes:
         return None
 
     def lanes(groups: int) -> float:
@@ -54,11 +54,11 @@ def arrange(
 
     registers = tuning.registers * accumulator_type(dtype).itemsize // 4
     room = limits.shared_bytes // max(_REGISTERS // (registers * tuning.threads), 1)
-    groups = min((n for n in range(tuning.threads // across, 1, -1) if shared_bytes(n) <= room), key=lanes, default=1)
+    groups = min((n for n in range(tuning.threads // across, 1, -1) if layout(n).nbytes <= room), key=lanes, default=1)
     threads = round_up(groups * across, 32)
     registers = min(registers, _REGISTERS // round_up(threads, 128) // 8 * 8)
     macros = {"ELEMENT": dtype, "CELLS": tuning.cells, "REGISTERS": registers, "WIDE_INDEX": False}
-    return Blocks(groups, threads, shared_bytes(groups), macros)
+    return Blocks(groups, threads, layout(groups), macros)
 
 
 def bands_struct(level: Level, rows: int, groups: int, across: int, itemsize: int) -> dict[str, Any]:

@@ -6,13 +6,14 @@ None of these modules imports its library: an array of that kind shows that it i
 from typing import Any
 
 from pycudaops.core.elements import Array
-from pycudaops.runtime.arrays.base import ArrayLibrary, View, Views
+from pycudaops.runtime.arrays.base import ArrayLibrary, Stream, View, Views
 from pycudaops.runtime.arrays.cupy import CUPY
 from pycudaops.runtime.arrays.exported import EXPORTED
 from pycudaops.runtime.arrays.gpuarray import GPUARRAYS
 from pycudaops.runtime.arrays.jax import JAX
 from pycudaops.runtime.arrays.numpy import NUMPY
 from pycudaops.runtime.arrays.torch import TENSORS
+from pycudaops.runtime.cuda import libcuda
 
 LIBRARIES: list[ArrayLibrary] = [Views(), NUMPY, GPUARRAYS, TENSORS, CUPY, JAX]
 
@@ -30,6 +31,20 @@ library_of = _LibraryByType()
 def view(array: Any, name: str) -> View:
     """Describe the argument `name`, or raise an error if kernels cannot use it."""
     return library_of[type(array)].view(array, name)
+
+
+def current_stream(array: Any) -> Stream | None:
+    """Keep this with an array that is kept for a later call, and give both to `as_left_on`."""
+    return library_of[type(array)].current_stream(array)
+
+
+def as_left_on(stream: Stream | None, array: Any, name: str) -> Any:
+    """Return an array such that a call on it is ordered, both ways, with the `stream` that was current earlier."""
+    now = stream and current_stream(array)
+    # Work outside a graph capture cannot be tied to work inside it. Whoever launches the graph orders the two.
+    if not (stream and now) or now[0] == stream[0] or libcuda.capture_of(now[0]) != libcuda.capture_of(stream[0]):
+        return array
+    return view(array, name)._replace(stream=stream[0], data=array)
 
 
 def on_device(array: Any) -> bool:

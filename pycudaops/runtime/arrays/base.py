@@ -30,7 +30,7 @@ class Traits:
     writable: bool = True  # Not set for a NumPy array, since asking a broadcast one warns.
 
 
-traits_of: Callable[..., Traits] = lru_cache(maxsize=4096)(Traits)
+traits_of: Callable[..., Traits] = lru_cache(maxsize=2**15)(Traits)
 
 
 class View(NamedTuple):
@@ -41,6 +41,10 @@ class View(NamedTuple):
     end: int = 0
     stream: int | None = None  # 0 for the default one, and None for an array that needs no ordering
     data: Any = None  # the NumPy array, or what keeps borrowed memory
+
+
+Stream = tuple[int, object]
+"""A stream's handle, and what keeps it from being destroyed."""
 
 
 class ArrayLibrary(ABC):
@@ -70,6 +74,10 @@ class ArrayLibrary(ABC):
 
     def on_device(self, array: Any) -> bool:
         return not self.on_host
+
+    def current_stream(self, array: Any) -> Stream | None:
+        """Return None if the array always has the same stream, whatever is current."""
+        return None
 
     def default_device(self) -> Device:
         """Return where a call runs if all its arrays are empty. Only a library whose views can lack one needs this."""

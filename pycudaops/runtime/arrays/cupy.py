@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pycudaops.core.elements import Array, DType, Shape
-from pycudaops.runtime.arrays.base import View, is_contiguous, is_kind_of, strided_error
+from pycudaops.runtime.arrays.base import Stream, View, is_contiguous, is_kind_of, strided_error
 from pycudaops.runtime.arrays.pooled import PooledLibrary, make_room_or_raise
 from pycudaops.runtime.device import Allocator
 from pycudaops.runtime.gpu import Gpu
@@ -34,8 +34,12 @@ class CuPyArrays(PooledLibrary):
     def allocator(self, device: Gpu, shape: Shape, dtype: DType) -> Allocator:
         return lambda _: self._allocate(device, shape, dtype)
 
-    def scratch(self, device: Gpu, size: int) -> tuple[object, int]:
-        return self._allocate(device, (size,), _BYTE)
+    def scratch(self, device: Gpu, size: int, capture: int) -> tuple[object, int] | None:
+        return None if capture else self._allocate(device, (size,), _BYTE)  # CuPy's pool knows nothing of graphs.
+
+    def current_stream(self, array: Any) -> Stream:
+        stream = self._cupy.cuda.get_current_stream(array.data.device_id)
+        return stream.ptr, stream
 
     def _allocate(self, device: Gpu, shape: Shape, dtype: DType) -> tuple[Any, int]:
         try:

@@ -46,7 +46,7 @@ class UnorderedArrays(InterfaceArrays):
     def view(self, array: Any, name: str) -> View:
         found = super().view(array, name)
         if isinstance(gpu := found.traits.device, Gpu):
-            gpu.context.call(gpu.context.cuda.Context.synchronize)
+            gpu.context.call(libcuda.wait_for_context)
         return found
 
 

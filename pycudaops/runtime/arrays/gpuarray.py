@@ -11,7 +11,6 @@ from pycudaops.runtime.arrays.base import ArrayLibrary, View, is_kind_of, stride
 from pycudaops.runtime.cuda.context import Context
 from pycudaops.runtime.device import Allocator
 from pycudaops.runtime.gpu import Gpu
-from pycudaops.runtime.memory import dlpack
 
 
 def gpu_holding(address: int, shape: Shape) -> Gpu | None:
@@ -63,9 +62,11 @@ class _LendingArrays(GPUArrays):
     """Arrays with an allocator of their own, which their results use, as those of PyCUDA's own operators do."""
 
     def allocator(self, device: Gpu, shape: Shape, dtype: DType) -> Allocator:
+        from pycudaops.runtime.memory.results import GPUArray
+
         def lend(first: Any) -> Any:
             try:
-                return sys.modules["pycuda.gpuarray"].GPUArray(shape, dtype, first.allocator)
+                return GPUArray(shape, dtype, first.allocator)
             except device.context.cuda.MemoryError:
                 if not device.make_room():
                     raise OutOfMemoryError(device.context.shortage(prod(shape) * dtype.itemsize)) from None
@@ -75,7 +76,6 @@ class _LendingArrays(GPUArrays):
             array = device.context.call_with_pycuda(lend, first)
             if (address := int(array.gpudata or 0)) % VECTOR_BYTES:
                 raise ValueError(f"the input's allocator gave {address:#x}, but must align to {VECTOR_BYTES} bytes")
-            dlpack.offer(array, device.context, array.gpudata)
             return array, address
 
         return allocate

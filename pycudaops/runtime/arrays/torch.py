@@ -1,14 +1,16 @@
 """PyTorch's tensors. One on the CPU is viewed as a NumPy array, whose results are tensors."""
 
 import sys
+from collections.abc import Callable
 from functools import cache, cached_property
 from math import prod
 from typing import Any
 
 import numpy as np
 
+from pycudaops.core.bounded import BoundedCache
 from pycudaops.core.elements import Array, DType, Shape
-from pycudaops.runtime.arrays.base import ArrayLibrary, View, is_kind_of, strided_error, traits_of
+from pycudaops.runtime.arrays.base import ArrayLibrary, Stream, View, is_kind_of, strided_error, traits_of
 from pycudaops.runtime.arrays.pooled import PooledLibrary, make_room_or_raise
 from pycudaops.runtime.device import Allocator
 from pycudaops.runtime.gpu import Gpu
@@ -58,9 +60,17 @@ _CPU_TENSORS = _CpuTensors()
 
 
 class Tensors(PooledLibrary):
+    _captures = BoundedCache[int, bool](limit=64)
+
     @cached_property
     def _torch(self) -> Any:
         return sys.modules["torch"]
+
+    @cached_property
+    def _current_stream(self) -> Callable[[int], int]:
+        """The private call is what PyTorch's compiler uses. The public one takes microseconds longer."""
+        private = getattr(self._torch._C, "_cuda_getCurrentRawStream", None)
+        return private or (lambda ordinal: self._torch.cuda.current_stream(ordinal).cuda_stream)
 
     def accepts(self, kind: type) -> bool:
         return is_kind_of(kind, "torch", "Tensor")
@@ -83,12 +93,7 @@ class Tensors(PooledLibrary):
             if not array.is_cuda or array.layout is not torch.strided:
                 return _CPU_TENSORS.view(array, name)
             raise strided_error(name, tuple(array.shape), array.stride(), f"{name}.contiguous()")
-        ordinal = array.get_device()
-        try:  # This private call is what PyTorch's compiler uses. The public one takes microseconds longer.
-            stream = torch._C._cuda_getCurrentRawStream(ordinal)
-        except AttributeError:
-            stream = torch.cuda.current_stream(ordinal).cuda_stream
-        key = array.data_ptr(), array.shape, array.dtype, ordinal, stream
+        key = array.data_ptr(), array.shape, array.dtype, (ordinal := array.get_device()), self._current_stream(ordinal)
         return self._views.get(key) or self._describe_and_keep(key, element_type(array, name), name)
 
     def view_output(self, array: Any, name: str) -> View:
@@ -112,13 +117,28 @@ class Tensors(PooledLibrary):
 
         return allocate
 
-    def scratch(self, device: Gpu, size: int) -> tuple[object, int]:
+    def scratch(self, device: Gpu, size: int, capture: int) -> tuple[object, int] | None:
         try:  # A storage takes half the time of a tensor.
             storage = self._torch.UntypedStorage(size, device=_cuda_device(device.context.ordinal))
         except self._torch.OutOfMemoryError as error:
             make_room_or_raise(device, size, error)
-            return self.scratch(device, size)
-        return storage, storage.data_ptr()
+            return self.scratch(device, size, capture)
+        address = storage.data_ptr()
+        return (storage, address) if not capture or self._keeps_memory_for(capture, address) else None
+
+    def _keeps_memory_for(self, capture: int, address: int) -> bool:
+        """A capture has a pool of its own, which lasts as its graph does, only if PyTorch began it."""
+        if (keeps := self._captures.get(capture)) is None:
+            pools = (
+                segment["segment_pool_id"]
+                for segment in self._torch.cuda.memory_snapshot()
+                if 0 <= address - segment["address"] < segment["total_size"]
+            )
+            keeps = self._captures.keep(capture, any(map(any, pools)))
+        return keeps
+
+    def current_stream(self, array: Any) -> Stream | None:
+        return (self._current_stream(array.get_device()), None) if array.is_cuda else None
 
     def to_host(self, array: Any) -> Array:
         host: Array = _CPU_TENSORS.view(array.cpu(), "the array").data

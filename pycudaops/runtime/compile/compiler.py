@@ -5,6 +5,7 @@ import re
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from pycudaops.core import source as sources
 from pycudaops.core.errors import CompileError, UnavailableError
@@ -20,12 +21,26 @@ _WITHOUT_NEW_MATH = ("-U_GNU_SOURCE", "-D_DEFAULT_SOURCE")
 are given only after that error."""
 _CLASH = re.compile(r"mathcalls\.h.*\b(rsqrt|sinpi|cospi)|\b(rsqrt|sinpi|cospi).*mathcalls\.h", re.DOTALL)
 _clashing: set[Path] = set()
+_ARCHITECTURE_OPTION = re.compile(
+    r"(?<!\S)(?:-arch|--gpu-architecture|-code|--gpu-code|-gencode|--generate-code)[= ]\S+"
+)
+
+
+def _architecture(source: Source, target: toolkit.Target) -> str:
+    """Return nvcc's name for the card. A source's options can add only the suffix for the card's own instructions."""
+    named = " ".join(_ARCHITECTURE_OPTION.findall(" ".join(source.options)))
+    suffixes = {int(number): suffix for number, suffix in re.findall(r"(?:sm|compute)_(\d+)([af]?)", named)}
+    if target.architecture not in suffixes and suffixes and set(suffixes.values()) == {"a"}:
+        wanted = " or ".join(f"sm_{number}a" for number in suffixes)
+        raise CompileError(f"{source} asks for the instructions of {wanted}, but this card is sm_{target.architecture}")
+    return f"{'compute' if target.ptx else 'sm'}_{target.architecture}{suffixes.get(target.architecture, '')}"
 
 
 def _options(source: Source, nvcc: Path, private: Path) -> list[str]:
     # We may be installed under a name that nvcc's shell would act on, so it gets a link to our headers.
     (link := private / "pycudaops").symlink_to(sources.KERNEL_FOLDER)
-    options = [*source.options, *(f"-I{folder}" for folder in (*source.include_dirs, *sources.header_folders(link)))]
+    others = _ARCHITECTURE_OPTION.sub("", " ".join(source.options)).split()
+    options = [*others, *(f"-I{folder}" for folder in (*source.include_dirs, *sources.header_folders(link)))]
     if not any(option.lstrip("-").startswith("std") for option in source.options):
         options.append(STANDARD)
     options.append("-Wno-deprecated-gpu-targets")  # On a V100, nvcc 12.8 and later would warn at every compilation.
@@ -45,48 +60,53 @@ def _failure(source: Source, output: str, private: Path) -> CompileError:
     )
 
 
-def _outline(source: Source, nvcc: Path, options: list[str], private: Path) -> reflection.Outline:
+def _outline(source: Source, named: bool, nvcc: Path, options: list[str], private: Path) -> reflection.Outline:
     (path := private / "outline.cu").write_text(source.text)
     command = [str(nvcc), "--preprocess", *options, "-Xcompiler=-Wundef", str(path)]
     finished = subprocess.run(command, capture_output=True, text=True, errors="surrogateescape")
     if finished.returncode:
         errors = (line for line in finished.stderr.splitlines() if "error" in line or "fatal" in line)
         raise _failure(source, "\n".join(errors) or finished.stderr, private)  # The rest is -Wundef about CUDA's files.
+    outline = reflection.outline_of(reflection.own_text(source, finished.stdout))
+    if not named:
+        return outline._replace(fields=[])
     reflection.refuse_undefined_macros(source, finished.stderr)
-    return reflection.outline_of(reflection.own_text(source, finished.stdout))
+    return outline
 
 
-def _compile(source: Source, named: bool, target: toolkit.Target, private: Path) -> cache.Binary:
+def _source_module(text: str, target: toolkit.Target, private: Path, **options: Any) -> bytes:
     import pycuda.compiler
 
-    nvcc, arch = target.nvcc, f"{'compute' if target.ptx else 'sm'}_{target.architecture}"
-    text, options = source.text, _options(source, nvcc, private)
-    if named:
-        outline = _outline(source, nvcc, [*options, f"-arch={arch}"], private)
+    options |= {"nvcc": str(target.nvcc), "no_extern_c": True, "cache_dir": str(private)}
+    if target.ptx or "PYCUDA_DISABLE_CACHE" in os.environ:  # `SourceModule` would leave no image behind.
+        return bytes(pycuda.compiler.compile(text, target="ptx" if target.ptx else "cubin", **options))
+    # PyCUDA shows no function's handle, which a launch on another library's stream needs, so only the cubin is used.
+    # The driver loads it again for us. To unload its own module, PyCUDA would wait for the device and hold the GIL.
+    driver.keep_for_good(pycuda.compiler.SourceModule(text, **options))
+    return next(private.glob("[0-9a-f]" * 32 + ".cubin")).read_bytes()
+
+
+def _compile(source: Source, named: bool, reflects: bool, target: toolkit.Target, private: Path) -> cache.Binary:
+    text, arch, options = source.text, _architecture(source, target), _options(source, target.nvcc, private)
+    if reflects:
+        outline = _outline(source, named, target.nvcc, [*options, f"-arch={arch}"], private)
         text += "".join(f"#undef {name}\n" for name, _ in source.macros)
-        text += reflection.HEADER.read_text() + reflection.generate(outline, "__device__")
-    options += ["--keep", "--keep-dir", str(private)]
-    common = {"nvcc": str(nvcc), "arch": arch, "options": options, "no_extern_c": True, "cache_dir": str(private)}
+        text = reflection.HEADER.read_text() + text + reflection.generate(outline, "__device__")
     try:
-        if target.ptx or "PYCUDA_DISABLE_CACHE" in os.environ:  # `SourceModule` would leave no image behind.
-            image = pycuda.compiler.compile(text, target="ptx" if target.ptx else "cubin", **common)
-        else:
-            # PyCUDA shows no function's handle, which a launch on another library's stream needs, so only the cubin is
-            # kept. The driver loads it again for us.
-            pycuda.compiler.SourceModule(text, **common)
-            image = next(private.glob("[0-9a-f]" * 32 + ".cubin")).read_bytes()
+        image = _source_module(
+            text, target, private, arch=arch, options=[*options, "--keep", "--keep-dir", str(private)]
+        )
     except driver.load().CompileError as error:
         output = "".join(os.fsdecode(stream) for stream in (error.stdout, error.stderr) if stream)
         raise _failure(source, output, private) from None
 
-    ptx = os.fsdecode(image if target.ptx else (private / "kernel.ptx").read_bytes())
-    if named:
+    ptx, reflected = os.fsdecode(image if target.ptx else max(private.glob("kernel*.ptx")).read_bytes()), "{}"
+    if reflects:
         numbers = re.findall(rf"{reflection.SYMBOL}\[\d+\] = \{{(.*?)\}}", ptx)
-        signatures = reflection.read_report(outline, bytes(int(n) for found in numbers for n in found.split(",")))
-    else:
-        signatures = signatures_in_ptx(ptx)
+        reflected = reflection.read_report(outline, bytes(int(n) for found in numbers for n in found.split(",")))
     preprocessed = "".join(os.fsdecode(kept.read_bytes()) for kept in private.glob("*.ii"))
-    return cache.Binary(image, signatures, cache.other_files(source, preprocessed, nvcc))
+    signatures = reflected if named else signatures_in_ptx(ptx, reflected)
+    return cache.Binary(image, signatures, cache.other_files(source, preprocessed, target.nvcc))
 
 
 def target_for(architecture: int) -> toolkit.Target:
@@ -100,17 +120,20 @@ def target_for(architecture: int) -> toolkit.Target:
         return toolkit.Target(nvcc, min(toolkit.architectures_of(nvcc)), ptx=True)
 
 
-def _build(source: Source, architecture: int, named: bool) -> cache.Binary:
+def _build(source: Source, architecture: int, named: bool, reflects: bool = True) -> cache.Binary:
     target = target_for(architecture)
     is_known_to_clash = target.nvcc in _clashing
     try:
         with tempfile.TemporaryDirectory() as private:
-            return _compile(source, named, target, Path(private))
+            return _compile(source, named, reflects, target, Path(private))
     except CompileError as error:
-        if is_known_to_clash or not _CLASH.search(str(error)):
+        if not is_known_to_clash and _CLASH.search(str(error)):
+            _clashing.add(target.nvcc)
+        elif reflects and not named:
+            reflects = False  # Our own code may be what failed, as it does under C++11. If not, the errors are clearer.
+        else:
             raise
-    _clashing.add(target.nvcc)
-    return _build(source, architecture, named)
+    return _build(source, architecture, named, reflects)
 
 
 def compile_for_card(source: Source, architecture: int, *, named: bool) -> cache.Binary:
@@ -122,5 +145,5 @@ def compile_for_card(source: Source, architecture: int, *, named: bool) -> cache
     # Choosing an nvcc means running it, so entries are filed under the first, and each names the one that it is from.
     first = next(iter(toolkit.every_nvcc()), None) or target_for(architecture).nvcc
     machine = architecture, cards.imitated, libcuda.driver_version()
-    key = machine, STANDARD, named and reflection.fingerprint()
+    key = machine, STANDARD, named, reflection.fingerprint()
     return cache.cached(source, first, key, lambda: _build(source, architecture, named))

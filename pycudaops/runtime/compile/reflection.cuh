@@ -1,8 +1,13 @@
 // Has the compiler write down the types of a source's kernels, as JSON in a constant. See reflection.py.
 //
-// This needs no header, since it follows the user's code, and nvcc and g++ both compile it.
+// This comes before the user's code, whose macros must not reach it. nvcc and g++ both compile it.
+#pragma nv_diagnostic push
+#pragma nv_diag_suppress 1215, 1444  // CUDA 13 deprecates double4 and longlong4.
+#pragma nv_diag_suppress 2912, 2918  // nvcc takes these features of C++17 under C++14 too, with a warning.
 struct __half;
+struct __half2;
 struct __nv_bfloat16;
+struct __nv_bfloat162;
 
 namespace pycudaops_reflection {
 
@@ -70,12 +75,36 @@ template <class T> struct Type<T* __restrict__> : Type<T*> {};
 template <class T> struct Type<T* const __restrict__> : Type<T*> {};
 template <class T, decltype(sizeof 0) N> struct Type<const T[N]> : Type<T[N]> {};
 
+// A pointer to one of CUDA's vectors counts as a pointer to its element. Unsigned vectors are left out, because they
+// are how kernels move bits of any type.
+template <class T> struct Pointee : Type<T> {};
+template <class T> struct Pointee<const T> : Pointee<T> {};
+template <class T> struct Pointee<volatile T> : Pointee<T> {};
+template <class T> struct Pointee<const volatile T> : Pointee<T> {};
+template <> struct Pointee<__half2> : Type<__half> {};
+template <> struct Pointee<__nv_bfloat162> : Type<__nv_bfloat16> {};
+template <> struct Pointee<float2> : Type<float> {};
+template <> struct Pointee<float3> : Type<float> {};
+template <> struct Pointee<float4> : Type<float> {};
+template <> struct Pointee<double2> : Type<double> {};
+template <> struct Pointee<double3> : Type<double> {};
+template <> struct Pointee<double4> : Type<double> {};
+template <> struct Pointee<short2> : Type<short> {};
+template <> struct Pointee<short3> : Type<short> {};
+template <> struct Pointee<short4> : Type<short> {};
+template <> struct Pointee<int2> : Type<int> {};
+template <> struct Pointee<int3> : Type<int> {};
+template <> struct Pointee<int4> : Type<int> {};
+template <> struct Pointee<longlong2> : Type<long long> {};
+template <> struct Pointee<longlong3> : Type<long long> {};
+template <> struct Pointee<longlong4> : Type<long long> {};
+
 template <class T>
 struct Type<T*> {
     template <class Out>
     static constexpr void write(Out& out, bool) {
         out << "[\"pointer\",8,8,";
-        Type<T>::write(out, false);  // A struct may point to its own type.
+        Pointee<T>::write(out, false);  // A struct may point to its own type.
         out << ",{}]";
     }
 };
@@ -109,3 +138,4 @@ constexpr void write_kernel(Out& out, void (*)(Parameters...), unsigned long lon
 }
 
 }  // namespace pycudaops_reflection
+#pragma nv_diagnostic pop

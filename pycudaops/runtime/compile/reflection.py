@@ -61,7 +61,7 @@ def own_text(source: Source, preprocessed: str) -> str:
     """Return what the source's own files put in the preprocessor's output, which leaves out CUDA and the system."""
     _, *parts = _MARKER.split(preprocessed)
     own = source.files().paths
-    wanted = {name for name in set(parts[::2]) if Path(name).resolve() in own}
+    wanted = {name for name in set(parts[::2]) if name == str(source.path) or Path(name).resolve() in own}
     text = "".join(part for name, part in zip(parts[::2], parts[1::2], strict=True) if name in wanted)
     return re.sub(r"^\s*#.*", "", text, flags=re.MULTILINE)
 
@@ -149,7 +149,7 @@ def outline_of(text: str) -> Outline:
 
 
 def generate(outline: Outline, qualifier: str) -> str:
-    """Return code to follow the source and HEADER. It defines SYMBOL, and uses no macro but those in `qualifier`."""
+    """Return code to follow HEADER and the source. It defines SYMBOL, and uses no macro but those in `qualifier`."""
     probes = "".join(
         f"""
     template <class S_, class Out_>

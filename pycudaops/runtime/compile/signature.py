@@ -29,6 +29,7 @@ class CType:
         self.format = _FORMATS.get(kind, {}).get(size, "")
         count = 256**size if self.format and kind != "float" else 0
         self.integers = range(count) if kind == "uint" else range(-count // 2, count // 2)  # those that `format` takes
+        self.float_limit = 1e38 if kind == "float" and size > 2 else 0  # It takes any float of less magnitude.
 
     def __str__(self) -> str:
         return f"{self.kind}{8 * self.size}"
@@ -56,10 +57,16 @@ def _ptx_type(declaration: str) -> tuple[Any, ...]:
     return "float" if letter == "f" else "word", int(bits) // 8, int(bits) // 8, None, {}
 
 
-def signatures_in_ptx(ptx: str) -> str:
-    """Return the JSON for every kernel in `ptx`, C++ ones too. Parameters have no names there, so they are numbered."""
-    signatures = {}
+def signatures_in_ptx(ptx: str, reflected: str) -> str:
+    """Return the JSON for every kernel in `ptx`, C++ ones too. Parameters have no names there, so they are numbered.
+
+    PTX does not say what a pointer points to, so that is taken from the `reflected` signatures of the same kernels.
+    """
+    signatures, declared = {}, json.loads(reflected)
     for kernel, parameters in re.findall(r"\.entry\s+([\w$]+)\s*\(([^)]*)\)", ptx):
         types = [_ptx_type(declaration) for declaration in parameters.split(",") if declaration.strip()]
+        for position, (_, (kind, *_, element, _)) in enumerate(declared[kernel][1] if kernel in declared else ()):
+            if kind == "pointer":
+                types[position] = *types[position][:3], element, {}
         signatures[kernel] = MAX_THREADS, [(str(position), ctype) for position, ctype in enumerate(types, 1)]
     return json.dumps(signatures)

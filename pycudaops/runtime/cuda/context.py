@@ -1,8 +1,9 @@
-"""CUDA contexts: which one owns an address, how to make it current, and the memory allocated in it."""
+"""CUDA contexts: which one owns an address, which is the default, and how to make one current."""
 
-import sys
+import os
 import threading
 from collections.abc import Callable
+from ctypes import byref, c_uint64
 from typing import Any, TypeVar
 
 from pycudaops.core.errors import DeviceError, OutOfMemoryError
@@ -16,6 +17,16 @@ _contexts_lock = threading.RLock()
 _this_thread = threading.local()
 
 
+class _Asking(threading.local):
+    """Where the driver writes the number of a thread's current context."""
+
+    def __init__(self) -> None:
+        self.answer = (unique := c_uint64()), byref(unique)
+
+
+_asking = _Asking()
+
+
 def primary_wrapper(device: int) -> Any:
     """Return this thread's PyCUDA wrapper of the device's primary context.
 
@@ -25,6 +36,17 @@ def primary_wrapper(device: int) -> Any:
     if device not in wrappers:
         wrappers[device] = driver.keep_for_good(driver.load().Device(device).retain_primary_context())
     return wrappers[device]
+
+
+def default_device() -> int:
+    """Return the device of this thread's context, as `torch.cuda.set_device` leaves it, else CUDA_DEVICE, else 0."""
+    count = driver.load().Device.count()
+    if libcuda.current_context() and libcuda.context_id():
+        return libcuda.current_device()
+    text = os.environ.get("CUDA_DEVICE") or "0"
+    if not (text.strip().isdecimal() and int(text) < count):
+        raise ValueError(f"CUDA_DEVICE is {text!r}, but must be the number of a device, below {count}")
+    return int(text)
 
 
 def _wrapper_for(handle: int) -> Any:
@@ -49,16 +71,21 @@ class Context:
     def __init__(self, handle: int, unique: int | None) -> None:
         self.handle, self.unique = handle, unique
         self.cuda = driver.load()
-        self.side_uses = 0  # how often work has been queued that is not ordered with the default stream
         self._push, self._pop = libcuda.context_switch(handle)
+        self._get_id = libcuda.library().cuCtxGetId
         with driver.translated_errors():
             self._wrapper = driver.keep_for_good(_wrapper_for(handle))
             # No call on a handle is safe once its context is gone, but asking who owns an address is.
-            self._witness = int(self._with_wrapper_pushed(lambda: driver.keep_for_good(self.cuda.mem_alloc(1))))
+            if not self._with_wrapper_pushed(libcuda.allocate, witness := c_uint64(), 1):
+                raise OutOfMemoryError("out of device memory: the card is full")
+            self._witness = witness.value
             self.device, self.ordinal = self.call(self.cuda.Context.get_device), self.call(libcuda.current_device)
             major, minor = self.device.compute_capability()
-            limits = Limits(self.device.multiprocessor_count, self.device.max_shared_memory_per_block_optin)
-        self.architecture, self.limits = cards.as_imitated(cards.Card(10 * major + minor, limits))
+            real = Limits(
+                self.device.multiprocessor_count, self.device.max_shared_memory_per_block_optin, 10 * major + minor
+            )
+        self.limits = cards.as_imitated(real)
+        self.architecture = self.limits.architecture
 
     @staticmethod
     def of(handle: int) -> "Context":
@@ -86,9 +113,15 @@ class Context:
 
     @staticmethod
     def default() -> "Context":
-        """Return PyCUDA's current context, else the primary one of the first device."""
-        with driver.translated_errors():
-            return Context.of((driver.load().Context.get_current() or primary_wrapper(0)).handle)
+        """Return this thread's current context, whoever made it so, else the primary one of the default device."""
+        driver.load()
+        handle = libcuda.current_context()
+        return Context.of(handle) if handle and libcuda.context_id() else Context.primary(default_device())
+
+    def is_current(self) -> bool:
+        """Every launch asks this. It is also false once a kernel has faulted."""
+        unique, into_unique = _asking.answer
+        return not (driver.forked or self._get_id(None, into_unique)) and unique.value == self.unique
 
     def is_alive(self) -> bool:
         handle = None if driver.forked else libcuda.pointer_context(self._witness)
@@ -100,7 +133,7 @@ class Context:
 
     def shortage(self, size: int) -> str:
         """Return what to say when `size` bytes cannot be allocated."""
-        free, total = self.call(self.cuda.mem_get_info)
+        free, total = self.call(libcuda.memory_info)
         return f"out of device memory: {size:,} bytes wanted, {free:,} of {total:,} free"
 
     # Ctrl-C can land at the start of any Python function, such as a context manager's exit, and after any call. So each
@@ -133,31 +166,3 @@ class Context:
             # PyCUDA goes back to the top of its own stack, but PyTorch may have put another context in its place.
             if before is not None and libcuda.current_context() != before:
                 libcuda.replace_context(before)
-
-
-class Allocation:
-    """Device memory that any thread may let go of, with or without a context."""
-
-    memory: Any = None
-    # At exit, `__del__` can run after modules have been emptied.
-    _exiting, _kept = staticmethod(sys.is_finalizing), driver.kept
-
-    def __init__(self, context: Context, size: int) -> None:
-        self.context, self.size = context, size
-        context.call_with_pycuda(self._allocate)
-        self.address = int(self.memory)
-
-    def _allocate(self) -> None:
-        try:
-            self.memory = self.context.cuda.mem_alloc(min(self.size, 2**60))  # More would overflow the call.
-        except self.context.cuda.MemoryError:
-            raise OutOfMemoryError(self.context.shortage(self.size)) from None
-
-    def __del__(self) -> None:
-        if self.memory is None:
-            return
-        if not self._exiting() and self.context.is_alive():
-            self.context.call_with_pycuda(delattr, self, "memory")
-        else:
-            # It goes with the process, or went with its context, and then the address may be another's by now.
-            self._kept.append(self.memory)

@@ -1,9 +1,13 @@
-"""The driver calls that PyCUDA does not wrap, or that must work without it."""
+"""The driver calls that PyCUDA does not wrap, that must work without it, or that it makes while holding the GIL.
+
+Nearly any call can block, if only on the driver's lock, until queued work has run. That work may be a host callback in
+Python, so every call here lets go of the GIL.
+"""
 
 import ctypes
 import sys
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from functools import cache, partial
 
 from pycudaops.core.errors import DeviceError, UnavailableError
@@ -11,16 +15,16 @@ from pycudaops.core.errors import DeviceError, UnavailableError
 _POINTER_CONTEXT, _POINTER_DEVICE = 1, 9  # CU_POINTER_ATTRIBUTE_CONTEXT and _DEVICE_ORDINAL
 _MAX_THREADS, _STATIC_SHARED, _MAX_DYNAMIC_SHARED = 0, 1, 8  # of CUfunction_attribute
 _EVENT_WITHOUT_TIMING = 2
+_OUT_OF_MEMORY = 2  # CUDA_ERROR_OUT_OF_MEMORY
 
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
 """The handles that name the two default streams. We write 0 for the first, as PyCUDA does."""
 
 
 @cache
-def library(blocking: bool = False) -> ctypes.CDLL:
-    """Only a `blocking` call lets go of the GIL. The others take less time than that would."""
+def library() -> ctypes.CDLL:
     try:
-        return (ctypes.CDLL if blocking else ctypes.PyDLL)("libcuda.so.1")
+        return ctypes.CDLL("libcuda.so.1")
     except OSError:
         if sys.platform == "win32":
             raise UnavailableError("on Windows the GPU is reached only from WSL") from None
@@ -36,8 +40,8 @@ def failure(what: str, status: int) -> DeviceError:
     return DeviceError(f"{what} failed with CUDA error {status}: {(text.value or b'unknown').decode()}")
 
 
-def _call(name: str, *arguments: object, blocking: bool = False) -> None:
-    if status := getattr(library(blocking), name)(*arguments):
+def _call(name: str, *arguments: object) -> None:
+    if status := getattr(library(), name)(*arguments):
         raise failure(name, status)
 
 
@@ -116,19 +120,73 @@ def order(first: Sequence[int], then: Sequence[int]) -> None:
         library().cuEventDestroy_v2(event)
 
 
+def order_default_stream_last(context: int) -> None:
+    """Make later work on the default stream wait for all that is now queued in the context, by anyone on any stream."""
+    if not hasattr(library(), "cuCtxRecordEvent"):  # It came with driver 555. Before that, the host must wait.
+        wait_for_context()
+        return
+    event = c_void_p()
+    _call("cuEventCreate", byref(event), _EVENT_WITHOUT_TIMING)
+    try:
+        _call("cuCtxRecordEvent", c_void_p(context), event)
+        _call("cuStreamWaitEvent", None, event, 0)
+    finally:
+        library().cuEventDestroy_v2(event)
+
+
 def wait_for_stream(stream: int) -> None:
-    _call("cuStreamSynchronize", c_void_p(stream), blocking=True)
+    _call("cuStreamSynchronize", c_void_p(stream))
+
+
+def wait_for_context() -> None:
+    _call("cuCtxSynchronize")
+
+
+def capture_of(stream: int) -> int:
+    """Return the number of the graph capture that is recording the stream's work, or 0 if that work simply runs."""
+    if not stream:
+        return 0  # The default stream cannot be captured.
+    status, number = c_int(), c_uint64()
+    _call("cuStreamGetCaptureInfo_v2", c_void_p(stream), byref(status), byref(number), None, None, None)
+    return number.value if status.value else 0
+
+
+def memory_info() -> tuple[int, int]:
+    """Return the free and the total bytes of the current context's card."""
+    free, total = c_size_t(), c_size_t()
+    _call("cuMemGetInfo_v2", byref(free), byref(total))
+    return free.value, total.value
+
+
+def allocate(address: c_uint64, size: int, stream: int | None = None) -> bool:
+    """Set `address` to new memory, or return False if there is too little. With `stream`, it is queued there."""
+    arguments = byref(address), c_size_t(min(size, 2**60))  # More would overflow the call.
+    if stream is None:
+        status = library().cuMemAlloc_v2(*arguments)
+    else:
+        status = library().cuMemAllocAsync(*arguments, c_void_p(stream))
+    if status not in (0, _OUT_OF_MEMORY):
+        raise failure("an allocation", status)
+    return not status
+
+
+def free(address: c_uint64, stream: int | None = None) -> None:
+    """This fails only after an earlier failure, which has been reported or will be by the next call."""
+    if stream is None:
+        library().cuMemFree_v2(address)
+    else:
+        library().cuMemFreeAsync(address, c_void_p(stream))
 
 
 def load_module(image: bytes) -> c_void_p:
     module = c_void_p()
-    _call("cuModuleLoadDataEx", byref(module), image, 0, None, None, blocking=True)
+    _call("cuModuleLoadDataEx", byref(module), image, 0, None, None)
     return module
 
 
 def get_function(module: c_void_p, name: str) -> c_void_p:
     function = c_void_p()
-    _call("cuModuleGetFunction", byref(function), module, name.encode(), blocking=True)
+    _call("cuModuleGetFunction", byref(function), module, name.encode())
     return function
 
 

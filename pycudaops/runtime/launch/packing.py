@@ -17,18 +17,24 @@ from pycudaops.core.plan import Buffer, Launch, Limits, Scalar
 from pycudaops.runtime.compile.signature import CType, Signature
 
 _MAX_ARGUMENT_BYTES = 4096
-_CALLS_BEFORE_TUNING = 3
+_FLOATS = np.dtype(np.float32), np.dtype(np.float64)
 
 _Hole = tuple[int, str, int, int]
 """An argument that changes between calls: its offset and `struct` format, a value's slot, and what is added to that."""
 
 
+Run = tuple[Callable[..., None], int, Callable[[tuple[Any, ...]], Sequence[Any]]]
+"""Adjacent holes as `(write, offset, pick)`, which `write(data, offset, *pick(values))` fills."""
+
+
 @lru_cache(maxsize=1024)
-def _can_point_to(element: CType | None, dtype: DType) -> bool:
-    """Bytes, vectors and structs may lie over anything, and unsigned integers over any elements of their size."""
+def can_point_to(element: CType | None, dtype: DType) -> bool:
+    """Void, bytes and structs may lie over anything, and unsigned integers over any elements of their size."""
     if element is None or element.size == 1 or element.kind not in ("int", "uint", "float", "bfloat"):
         return True
-    return element.size == dtype.itemsize if element.kind == "uint" else str(element) == dtype.name
+    if element.kind == "uint":
+        return element.size == dtype.itemsize
+    return dtype.isnative and str(element) == (f"float{4 * dtype.itemsize}" if dtype.kind == "c" else dtype.name)
 
 
 @lru_cache(maxsize=1024)
@@ -58,12 +64,11 @@ def _require_names(what: str, given: Mapping[str, Any], expected: Sequence[str])
 
 
 class Packer:
-    """Lays out the arguments of one or more launches in `data`. `fill(values)` then writes a call's own among them."""
+    """Lays out the arguments of one or more launches in `data`. Those that each call gives are left as holes."""
 
     def __init__(self) -> None:
         self.data = bytearray()
         self._holes: list[_Hole] = []
-        self._calls = 0
 
     def add(self, signature: Signature, arguments: Sequence[Any]) -> int:
         """Append the arguments of a launch, and return where they start."""
@@ -76,11 +81,11 @@ class Packer:
     def _write(self, name: str, ctype: CType, value: Any, offset: int) -> None:
         """Each new shape passes all its arguments through here, so the usual ones come first."""
         kind, given = ctype.kind, type(value)
-        if given is int and value in ctype.integers:
+        if (given is int and value in ctype.integers) or (given is float and abs(value) < ctype.float_limit):
             struct.pack_into(ctype.format, self.data, offset, value)
         elif kind == "pointer":
             if isinstance(value, Buffer):
-                if not _can_point_to(ctype.element, value.dtype):
+                if not can_point_to(ctype.element, value.dtype):
                     raise _refusal(name, value, f"an array of {ctype.element}")
                 self._holes.append((offset, "=Q", value.slot, value.offset))
             elif value is not None:
@@ -125,14 +130,16 @@ class Packer:
 
     def _write_array(self, name: str, ctype: CType, value: Any, offset: int) -> None:
         assert ctype.element
+        if isinstance(value, np.ndarray) and value.dtype.kind == "f":  # A filter's many taps.
+            for dtype in _FLOATS:
+                if _has_layout(ctype, dtype, value.shape):
+                    with np.errstate(over="ignore"):
+                        self.data[offset : offset + ctype.size] = value.astype(dtype).tobytes()
+                    return
         step = ctype.element.size
         items = value.tolist() if isinstance(value, np.ndarray) else value
         if not isinstance(items, tuple | list) or len(items) * step != ctype.size:
             raise _refusal(name, value, f"a sequence of {ctype.size // step}")
-        if ctype.element.kind == "float" and step > 2 and set(map(type, items)) == {float}:  # A filter's many taps.
-            with np.errstate(over="ignore"):
-                self.data[offset : offset + ctype.size] = np.array(items, str(ctype.element)).tobytes()
-            return
         for i, item in enumerate(items):
             self._write(f"{name}[{i}]", ctype.element, item, offset + i * step)
 
@@ -152,38 +159,32 @@ class Packer:
         for field, (place, member) in ctype.fields.items():
             self._write(f"{name}.{field}", member, fields[field], offset + place)
 
-    def fill(self, values: tuple[Any, ...]) -> None:
-        """Many shapes are seen only once. For one that comes again, a faster function takes this method's place."""
-        self._calls += 1
-        if self._calls == _CALLS_BEFORE_TUNING and self._holes:
-            vars(self)["fill"] = self._tuned_fill()
-        for offset, code, slot, shift in self._holes:
-            struct.pack_into(code, self.data, offset, values[slot] + shift if shift else values[slot])
+    def runs(self) -> tuple[Run, ...]:
+        """Return what writes a call's own values into `data`, once all the launches have been added."""
+        return _runs(tuple(self._holes))
 
-    def _tuned_fill(self) -> Callable[[tuple[Any, ...]], object]:
-        """One `pack_into` writes all: the holes, and the constant stretches between them."""
-        data, layout, items, end = self.data, "=", list[bytes | tuple[int, int]](), 0
-        for offset, code, slot, shift in sorted(self._holes):
-            if offset > end:
-                layout += f"{offset - end}s"
-                items.append(bytes(data[end:offset]))
-            layout, end = layout + code[1:], offset + struct.calcsize(code)
-            items.append((slot, shift))
-        constants = tuple(dict.fromkeys(item for item in items if isinstance(item, bytes)))
-        shifted = list(dict.fromkeys((slot, shift) for _, _, slot, shift in self._holes if shift))
-        places = {item: i for i, item in enumerate((*constants, *shifted))}
 
-        def position(item: bytes | tuple[int, int]) -> int:
-            """Count in (constants, shifted addresses, values). The scratch space's slot counts from the end."""
-            return places[item] if item in places else item[0] + len(places) * (item[0] >= 0)
+@lru_cache(maxsize=4096)
+def _runs(holes: tuple[_Hole, ...]) -> tuple[Run, ...]:
+    """Join the holes that are next to each other. Plans that differ only in their sizes share the result."""
+    groups, end = list[list[_Hole]](), -1
+    for hole in sorted(holes):
+        if hole[0] != end:
+            groups.append([])
+        groups[-1].append(hole)
+        end = hole[0] + struct.calcsize(hole[1])
+    return tuple(map(_run, groups))
 
-        pack_into, positions = struct.Struct(layout).pack_into, list(map(position, items))
-        pick = operator.itemgetter(*positions) if len(items) > 1 else lambda given: (given[positions[0]],)
-        if not shifted:
-            return lambda values: pack_into(data, 0, *pick(constants + values))
-        return lambda values: pack_into(
-            data, 0, *pick((*constants, *[values[slot] + shift for slot, shift in shifted], *values))
-        )
+
+def _run(holes: Sequence[_Hole]) -> Run:
+    offsets, codes, slots, shifts = zip(*holes, strict=True)
+    places = list(zip(slots, shifts, strict=True))
+
+    def pick(values: tuple[Any, ...]) -> Sequence[Any]:
+        return [values[slot] + shift if shift else values[slot] for slot, shift in places]
+
+    layout = struct.Struct("=" + "".join(code[1:] for code in codes))
+    return layout.pack_into, offsets[0], pick if any(shifts) or len(slots) == 1 else operator.itemgetter(*slots)
 
 
 class Compiled(NamedTuple):

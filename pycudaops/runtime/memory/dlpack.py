@@ -1,7 +1,6 @@
 """DLPack in both directions. Unlike JAX's `__cuda_array_interface__`, it orders streams and has bfloat16."""
 
 import ctypes
-import sys
 from ctypes import POINTER, Structure, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
@@ -82,41 +81,29 @@ def borrow(array: Any, name: str) -> Borrowed:
     return Borrowed(capsule, (tensor.data or 0) + tensor.byte_offset, shape, strides, dtype, writable)
 
 
-class _Offer:
-    """Exports a result, which is ready in the order of the default stream. It keeps the memory, but not the array."""
+class _AsIfOnHost:
+    """Shows NumPy an array's address and layout, and keeps the array."""
 
-    def __init__(self, context: Context, memory: Any, shape: Shape, dtype: DType) -> None:
-        self._context, self._memory, self._shape, self._dtype = context, memory, shape, dtype
-
-    @property
-    def __array_interface__(self) -> dict[str, Any]:
-        data = (int(self._memory), False) if self._memory else bytearray()
-        return {"version": 3, "shape": self._shape, "typestr": bits_type(self._dtype).str, "data": data}
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return CUDA, self._context.ordinal
-
-    def __dlpack__(
-        self, *, stream: int | None = None, max_version: object = None, dl_device: Any = None, copy: bool | None = None
-    ) -> object:
-        if copy or dl_device not in (None, self.__dlpack_device__()):
-            raise BufferError("a result of pycudaops is exported only where it is, with no copy")
-        if stream not in (None, 0, libcuda.LEGACY_STREAM, _NO_ORDERING):
-            self._context.call(libcuda.order, [0], [stream or 0])
-        self._context.side_uses += 1  # The reader may let go of the memory while its own work is still queued.
-        # NumPy builds the capsule without reading the memory, and its deleter is safe to call from any thread.
-        capsule = np.asarray(self).__dlpack__()
-        tensor, _ = _open(capsule)
-        tensor.device_type, tensor.device_id = self.__dlpack_device__()
-        tensor.type_code = next(code for code, kind in _TYPE_NAMES.items() if self._dtype.name.startswith(kind))
-        return capsule
-
-    def to_jax(self) -> Any:
-        return sys.modules["jax.numpy"].from_dlpack(self)
+    def __init__(self, array: Any) -> None:
+        self._array = array
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": array.shape,
+            "strides": array.strides if array.size else None,
+            "typestr": (bits_type(array.dtype) if array.dtype.name == "bfloat16" else array.dtype).str,
+            "data": (int(array.gpudata), False) if array.size else bytearray(),
+        }
 
 
-def offer(array: Any, context: Context, memory: Any) -> None:
-    """Let other libraries read a new `GPUArray` in the right order, which its own interface does not give."""
-    exporter = _Offer(context, memory, array.shape, array.dtype)
-    array.__dlpack__, array.__dlpack_device__ = exporter.__dlpack__, exporter.__dlpack_device__
-    array.__jax_array__ = exporter.to_jax  # `jax.numpy.asarray` looks for this first.
+def export(array: Any, context: Context, reader: int | None) -> object:
+    """Return a capsule of a `GPUArray`, and make the `reader`'s stream wait for the default one."""
+    if reader not in (None, 0, libcuda.LEGACY_STREAM, _NO_ORDERING):
+        context.call(libcuda.order, [0], [reader])
+    # NumPy builds the capsule without reading the memory, and its deleter is safe to call from any thread.
+    capsule = np.asarray(_AsIfOnHost(array)).__dlpack__()
+    tensor, _ = _open(capsule)
+    tensor.device_type, tensor.device_id = CUDA, context.ordinal
+    tensor.type_code = next(code for code, kind in _TYPE_NAMES.items() if array.dtype.name.startswith(kind))
+    if not array.size:
+        tensor.data = None
+    return capsule

@@ -93,7 +93,8 @@ class Emulator:
         def run(values: tuple[Any, ...], streams: Streams) -> None:
             scratch = _aligned_bytes(plan.scratch_bytes)
             with filling:
-                packer.fill((*values, scratch.ctypes.data))
+                for write, offset, pick in packer.runs():
+                    write(packer.data, offset, *pick((*values, scratch.ctypes.data)))
                 packed = bytes(packer.data)
             for launch, (start, size) in zip(plan.launches, places, strict=True):
                 modules[launch.source].run(launch, packed[start : start + size], self.reverse)

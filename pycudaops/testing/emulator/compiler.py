@@ -18,7 +18,7 @@ from pycudaops.runtime.compile import cache as disk_cache
 from pycudaops.runtime.compile import reflection, toolkit
 from pycudaops.runtime.compile.compiler import STANDARD
 
-LIMITS = Limits(multiprocessors=132, shared_bytes=227 * 1024)
+LIMITS = Limits(multiprocessors=132, shared_bytes=227 * 1024, architecture=90)
 """An H100's, so that plans are the same as there."""
 
 ENTRY = "host_entry_{}"
