@@ -25,8 +25,8 @@ from pycudaops.jobs.match_picture import shade
 from pycudaops.jobs.matches import Matched, Output, save
 from pycudaops.matching import Matcher, densify
 from pycudaops.testing.cases import scenes
+from pycudaops.testing.checks.attempts import locate
 from pycudaops.testing.checks.compare import compare
-from pycudaops.testing.checks.selftest import locate
 from pycudaops.testing.timing import chart
 
 PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket")

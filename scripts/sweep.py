@@ -15,8 +15,8 @@ from typing import Any
 from pycudaops import Argsort, GaussianPool, KernelRegistry, NearestUpsample
 from pycudaops.extend import Benchmark, Stopwatch
 from pycudaops.testing.cases.images import image_benchmarks
+from pycudaops.testing.checks.attempts import run_case
 from pycudaops.testing.checks.compare import generator_for
-from pycudaops.testing.checks.selftest import run_case
 from pycudaops.testing.declarations import argsort, gaussian_pool
 from pycudaops.testing.timing.benchmark import time_row
 

@@ -11,7 +11,7 @@ import pytest
 
 from pycudaops import Error, KernelRegistry
 from pycudaops.runtime.gpu import Gpu
-from pycudaops.testing.checks.selftest import locate
+from pycudaops.testing.checks.attempts import locate
 from pycudaops.testing.emulator import Emulator
 from tests.processes import ROOT, environment, started, wait_for
 

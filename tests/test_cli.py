@@ -7,38 +7,32 @@ from click.testing import CliRunner
 
 from pycudaops import NearestUpsample
 from pycudaops.cli import main
-from pycudaops.layers.nearest_upsample import RepeatPixels
 from pycudaops.testing.cases.images import image_benchmarks
 from pycudaops.testing.declarations import nearest_upsample
 from pycudaops.testing.timing import benchmark
-
-
-@pytest.fixture
-def declare(monkeypatch):
-    """Shrinks NearestUpsample's declaration."""
-
-    def change(**fields):
-        monkeypatch.setattr(
-            nearest_upsample, "DECLARATION", dataclasses.replace(nearest_upsample.DECLARATION, **fields)
-        )
-
-    rows = partial(image_benchmarks, NearestUpsample(), "small", (4, 3, 8, 8), "float32", lambda method: {})
-    change(cases=lambda: nearest_upsample.DECLARATION.tiny, benchmarks=rows)
-    return change
 
 
 def invoke(*arguments):
     return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
-def test_selftest_passes_and_says_where_it_ran(declare):
-    result = invoke("selftest", "NearestUpsample", "--emulate")
+def declared(folder, cases):
+    (path := folder / "declared.py").write_text(
+        "import dataclasses\nfrom pycudaops.testing.declarations import nearest_upsample as ours\n"
+        f"DECLARATION = dataclasses.replace(ours.DECLARATION, cases=lambda: {cases})"
+    )
+    return path
+
+
+def test_selftest_passes_and_says_where_it_ran(tmp_path):
+    result = invoke("selftest", path := declared(tmp_path, "ours.DECLARATION.tiny"), "--emulate")
     assert result.exit_code == 0
     assert all(text in result.stdout for text in ("NearestUpsample", " 2 ", "host emulation", "pass"))
-    report = json.loads(invoke("selftest", "NearestUpsample", "--emulate", "--json").stdout)
+    report = json.loads(invoke("selftest", path, "--emulate", "--json").stdout)
     assert (report["passed"], report["layers"][0]["cases"], report["layers"][0]["failures"]) == (True, 2, [])
 
 
+@pytest.mark.slow
 def test_selftest_runs_random_cases_of_every_layer(gpu_name):
     report = json.loads(
         invoke("selftest", "--random", 2, "--seed", 5, "--json", *["--emulate"] * (not gpu_name)).stdout
@@ -46,17 +40,8 @@ def test_selftest_runs_random_cases_of_every_layer(gpu_name):
     assert {(layer["cases"], *layer["failures"]) for layer in report["layers"]} == {(2,)}
 
 
-def test_selftest_names_the_case_and_element_of_a_mismatch(declare, monkeypatch):
-    forward = RepeatPixels.reference
-    monkeypatch.setattr(RepeatPixels, "reference", lambda self, x: -forward(self, x))
-    result = invoke("selftest", "NearestUpsample", "--emulate")
-    assert result.exit_code == 1
-    assert "fprop(float32[1, 2, 8, 8], inference=True): element (0, 0, 0, 0) is" in result.stdout
-
-
-def test_selftest_never_passes_with_nothing_run(declare):
-    declare(cases=list)
-    assert invoke("selftest", "NearestUpsample", "--emulate").exit_code == 1
+def test_selftest_never_passes_with_nothing_run(tmp_path):
+    assert invoke("selftest", declared(tmp_path, "[]"), "--emulate").exit_code == 1
     result = invoke("selftest", "Nearest", "--emulate")
     assert result.exit_code == 2
     assert "'Nearest' is not one of" in result.stderr
@@ -106,6 +91,9 @@ def test_bench_checks_the_plots_path_first(tmp_path, name, message):
     assert message in result.stderr
 
 
-def test_bench_on_the_gpu(gpu, declare):
+def test_bench_on_the_gpu(gpu, monkeypatch):
+    rows = partial(image_benchmarks, NearestUpsample(), "small", (4, 3, 8, 8), "float32", lambda method: {})
+    smaller = dataclasses.replace(nearest_upsample.DECLARATION, benchmarks=rows)
+    monkeypatch.setattr(nearest_upsample, "DECLARATION", smaller)
     (layer,) = json.loads(invoke("bench", "NearestUpsample", "--json", "--no-peers").stdout)["layers"]
     assert [0 < row["floor_ms"] < row["ms"] for row in layer["rows"]] == [True, True]

@@ -10,13 +10,14 @@ from pathlib import Path
 import pytest
 
 from tests.flow.clips import pan, save_video
+from tests.guide import NEW_OPERATOR, examples_of_the_new_layer
 from tests.processes import environment
 
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
-PAGES.remove(NEW_OPERATOR := ROOT / "docs/new-operator.md")
+PAGES.remove(NEW_OPERATOR)
 
 
 def follow_the_shell_example(text, folder):
@@ -42,13 +43,6 @@ def test_examples_run(python, stub_driver, gpu_name, tmp_path, page):
     assert (process.returncode, process.stderr) == (0, "")
 
 
-def examples_of_the_new_layer():
-    """Return the page's files by name, and the program that uses them."""
-    text = NEW_OPERATOR.read_text()
-    files = dict(re.findall(r"```\w+\n(?://|#) (\S+)\n(.*?)```", text, re.DOTALL))
-    return files, re.findall(r"```python\n(.*?)```", text, re.DOTALL)[-1]
-
-
 def passed_cases(python, gpu_name, layer, folder):
     process = python("-m", "pycudaops", "selftest", layer, "--json", *["--emulate"] * (gpu_name is None), cwd=folder)
     assert process.returncode == 0, process.stdout + process.stderr
@@ -59,7 +53,7 @@ def test_following_the_page_gives_a_layer(python, gpu_name, tmp_path):
     files, program = examples_of_the_new_layer()
     for name, code in files.items():
         (tmp_path / name).write_text(code)
-    assert passed_cases(python, gpu_name, "soft_clip.py", tmp_path) == 12
+    assert passed_cases(python, gpu_name, "add_norm.py", tmp_path) == 11
     process = python("-c", program, cwd=tmp_path)
     assert (process.returncode, process.stderr) == (0, "")
 
@@ -68,21 +62,22 @@ def test_a_built_in_layer_is_three_files_and_two_lines(python, gpu_name, tmp_pat
     for folder in ("cuda", "pycudaops"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     files, _ = examples_of_the_new_layer()
-    layer, cases = files["soft_clip.py"].split("def cases")
-    (tmp_path / "cuda/soft_clip.cu").write_text(files["soft_clip.cu"])
-    (tmp_path / "pycudaops/layers/soft_clip.py").write_text(layer)
-    declaration = f"from pycudaops.layers.soft_clip import *\ndef cases{cases}"
-    (tmp_path / "pycudaops/testing/declarations/soft_clip.py").write_text(declaration)
+    layer, cases = files["add_norm.py"].split("def case(")
+    (tmp_path / "cuda/add_norm.cu").write_text(files["add_norm.cu"])
+    (tmp_path / "pycudaops/layers/add_norm.py").write_text(layer)
+    declaration = f"from pycudaops.layers.add_norm import *\ndef case({cases}"
+    (tmp_path / "pycudaops/testing/declarations/add_norm.py").write_text(declaration)
     lines = re.findall(r"^    (from pycudaops.layers.*|.*_built_in.*)$", NEW_OPERATOR.read_text(), re.MULTILINE)
     for name, line in zip(("pycudaops/__init__.py", "pycudaops/interop/torch/__init__.py"), lines, strict=True):
         (tmp_path / name).write_text((tmp_path / name).read_text().replace("\n__all__", f"\n{line}\n__all__", 1))
 
-    assert passed_cases(python, gpu_name, "SoftClip", tmp_path) == 12
+    assert passed_cases(python, gpu_name, "AddNorm", tmp_path) == 11
     program = """
 import torch
 from pycudaops.interop.torch import *
-assert torch.autograd.gradcheck(SoftClip(2), torch.randn(5, dtype=torch.float64, requires_grad=True))
-assert torch.ops.pycudaops.soft_clip
+inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 5), (2, 5), 5)]
+assert torch.autograd.gradcheck(AddNorm(), inputs)
+assert torch.ops.pycudaops.add_norm
 """
     process = python("-c", program, cwd=tmp_path)
     assert (process.returncode, process.stderr) == (0, "")

@@ -28,7 +28,7 @@ def test_wheel_holds_the_tree_and_runs_without_a_checkout(python, gpu_name, tmp_
     program = """
 from pycudaops.core.source import KERNEL_FOLDER
 from pycudaops.testing.declarations import all_declarations
-from pycudaops.testing.checks.selftest import run_case
+from pycudaops.testing.checks.attempts import run_case
 assert KERNEL_FOLDER.match("site/pycudaops/_cuda")
 assert all(run_case(next(found.cases()), emulate=True) <= 1 for found in all_declarations().values())
 

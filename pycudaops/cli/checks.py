@@ -4,7 +4,8 @@ import dataclasses
 import importlib.util
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,14 +13,15 @@ import click
 
 from pycudaops.cli.common import CannotRun, progress_bar, runnable, say
 from pycudaops.runtime.cuda import cards
+from pycudaops.testing import LAUNCH_SECONDS
 
 if TYPE_CHECKING:
-    from pycudaops.extend import Declaration
+    from pycudaops.testing.selftest.verdicts import Verdict
     from pycudaops.testing.timing.benchmark import Report
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
-_layers_argument = click.argument("layers", metavar="[LAYER | FILE.py]...", nargs=-1)
+_layers_argument = click.argument("layers", metavar="[LAYER | FILE.py | MODULE]...", nargs=-1)
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 
 
@@ -39,17 +41,20 @@ def _print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers
     say(captured.get(), end="")
 
 
-def _declarations(names: tuple[str, ...]) -> list["Declaration"]:
-    from pycudaops.testing.checks.user_files import declarations_in
+@contextmanager
+def _known_layers() -> Iterator[None]:
+    from pycudaops.testing.selftest.finding import UnknownTarget
+
+    try:
+        yield
+    except UnknownTarget as error:
+        raise click.BadParameter(str(error), param_hint="LAYER") from None
+
+
+def _targets(names: Sequence[str]) -> list[str]:
     from pycudaops.testing.declarations import all_declarations
 
-    known = all_declarations()
-    for name in names:
-        if name not in known and not (name.endswith(".py") and os.path.isfile(name)):
-            rule = f"is not one of {', '.join(known)}, nor a .py file that exists"
-            raise click.BadParameter(f"{name!r} {rule}", param_hint="LAYER")
-    wanted = dict.fromkeys(names or known)
-    return [found for name in wanted for found in ([known[name]] if name in known else declarations_in(Path(name)))]
+    return list(dict.fromkeys(names or all_declarations()))
 
 
 @click.command()
@@ -64,33 +69,48 @@ def _declarations(names: tuple[str, ...]) -> list["Declaration"]:
     type=click.Choice(list(cards.OLDER_CARDS), case_sensitive=False),
     help="Run an older card's plans and PTX on this one.",
 )
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, 10**6, min_open=True),
+    default=LAUNCH_SECONDS,
+    show_default=True,
+    help="The seconds after which a kernel is taken to hang.",
+)
 @_json_option
-def selftest(layers: tuple[str, ...], emulate: bool, count: int, seed: int, as_card: str | None, as_json: bool) -> None:
-    """Check kernels against their NumPy references: ours, or those that a file of yours declares.
+def selftest(
+    layers: tuple[str, ...], emulate: bool, count: int, seed: int, as_card: str | None, timeout: float, as_json: bool
+) -> None:
+    """Check kernels and gradients against their NumPy references: ours, or those that a file or module declares.
 
-    Exits 0 on a pass, 1 on a mismatch, and 3 if it cannot run.
+    Exits 0 on a pass, 1 on a failure, and 3 if it cannot run, or if some cases need a GPU.
     """
-    from pycudaops.testing.checks.selftest import check_layer
+    from pycudaops.testing.selftest.verdicts import run
 
     if as_card and emulate:
         raise click.UsageError("--as-card needs a GPU, so it cannot go with --emulate")
     if as_card:
         cards.imitated = cards.OLDER_CARDS[as_card]
-    with runnable(), progress_bar() as progress:
+    with runnable(), _known_layers(), progress_bar() as progress:
         seeds = range(seed, seed + count)
-        outcomes = [check_layer(declaration, emulate, progress.track, seeds) for declaration in _declarations(layers)]
-    passed = not any(outcome.failures for outcome in outcomes)
+        verdicts = run(_targets(layers), emulate=emulate, timeout=timeout, seeds=seeds, track=progress.track)
+    status = 1 if any(each.failures for each in verdicts) else 3 if any(each.not_run for each in verdicts) else 0
     if as_json:
-        say(json.dumps({"passed": passed, "layers": list(map(dataclasses.asdict, outcomes))}, indent=2))
+        say(json.dumps({"passed": not status, "layers": list(map(dataclasses.asdict, verdicts))}, indent=2))
     else:
-        rows = []
-        for o in outcomes:
-            result = f"{len(o.failures)} failed" if o.failures else "pass"
-            rows.append((o.layer, str(o.cases), f"{o.worst_error:.2f} of tolerance", o.where, result))
-        _print_table(("layer", "cases", "worst error", "ran on", "result"), rows, numbers=False)
-        for failure in (failure for outcome in outcomes for failure in outcome.failures):
-            say(f"FAILED {failure}")
-    raise SystemExit(0 if passed else 1)
+        _print_verdicts(verdicts)
+    raise SystemExit(status)
+
+
+def _print_verdicts(verdicts: Sequence["Verdict"]) -> None:
+    rows = []
+    for each in verdicts:
+        counts = ((len(each.failures), "failed"), (len(each.not_run), "not run"))
+        result = ", ".join(f"{count} {what}" for count, what in counts if count) or "pass"
+        rows.append((each.layer, str(each.cases), f"{each.worst_error:.2f} of tolerance", each.where, result))
+    _print_table(("layer", "cases", "worst error", "ran on", "result"), rows, numbers=False)
+    for each in verdicts:
+        for line in (*(f"FAILED {text}" for text in each.failures), *(f"NOT RUN {text}" for text in each.not_run)):
+            say(line)
 
 
 def _check_plot(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
@@ -135,33 +155,32 @@ def _print_report(report: "Report") -> None:
 )
 @click.option("--no-peers", is_flag=True, help="Leave out PyTorch, whose compiler takes most of the time.")
 def bench(layers: tuple[str, ...], as_json: bool, plot: Path | None, no_peers: bool) -> None:
-    """Time our layers, or those that a file of yours declares, beside the copy floor and any PyTorch.
+    """Time our layers, or those that a file or module declares, beside the copy floor and any PyTorch.
 
     LAYER may also be Everyday, for calls as people write them, or FirstCalls, for the time to compile.
 
-    Exits 1 if a result is wrong, and 3 if it cannot run.
+    Exits 1 if a row fails, after timing the others, and 3 if it cannot run.
     """
-    from pycudaops.testing.checks.compare import Mismatch
+    from pycudaops.testing.selftest.finding import find_declarations
     from pycudaops.testing.timing import benchmark
 
-    try:
-        with runnable(), progress_bar() as progress:
-            tables = [name for name in benchmark.TABLES if name in layers or not layers]
-            others = tuple(name for name in layers if name not in tables)
-            declarations = _declarations(others) if others or not layers else []
-            if plot and not any(next(iter(declaration.benchmarks()), None) for declaration in declarations):
-                cause = f"the chart is of shares of the floor, and {' or '.join(layers)} has none"
-                raise click.BadParameter(cause, param_hint="--plot")
-            report = benchmark.run(declarations, progress.track, peers=not no_peers, tables=tables)
-    except Mismatch as error:
-        raise click.ClickException(str(error)) from error
+    with runnable(), _known_layers(), progress_bar() as progress:
+        tables = [name for name in benchmark.TABLES if name in layers or not layers]
+        targets = [name for name in _targets(layers) if name not in tables]
+        declarations = [found for target in targets for found in find_declarations(target)]
+        if plot and not any(next(iter(declaration.benchmarks()), None) for declaration in declarations):
+            cause = f"the chart is of shares of the floor, and {' or '.join(layers)} has none"
+            raise click.BadParameter(cause, param_hint="--plot")
+        report = benchmark.run(declarations, progress.track, peers=not no_peers, tables=tables)
     if as_json:
         fields = dataclasses.asdict(report)
         measured = {name.lower(): rows for name, rows in fields.pop("tables").items()}
         say(json.dumps({**fields, "matcher": [], **measured}, indent=2))  # Scripts may count on that key.
     else:
         _print_report(report)
-    if plot:
+    if plot and any(layer.rows for layer in report.layers):
         from pycudaops.testing.timing import chart
 
         chart.save(chart.draw(report), plot)
+    if report.failures:
+        raise click.ClickException("\n".join(report.failures))

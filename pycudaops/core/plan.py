@@ -33,6 +33,7 @@ class Limits(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # for one block
     architecture: int  # such as 90 for sm_90
+    guard_bytes: int = 0  # The self-test asks for this gap round each scratch array, and then none shares memory.
 
 
 @dataclass(frozen=True, init=False)
@@ -125,6 +126,7 @@ class Plan(NamedTuple):
 
     launches: tuple[Launch, ...]
     scratch_bytes: int = 0
+    arrays: Sequence[Buffer] = ()  # all the memory that it may touch: the call's arrays, and those in scratch space
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.launches))

@@ -30,6 +30,7 @@ class Case:
     named: tuple[str, ...] = ()  # the keywords that the last arrays are passed by
     in_place: int | None = None  # the input that the result replaces
     repeatable: bool = True  # whether every run gives the same bits, which sums by atomics do not
+    tolerance: float | None = None  # relative to the terms that a result sums, for less exact arithmetic such as TF32
 
     def bind(self, arrays: Sequence[Any], outs: Sequence[Any] = (), without: str = "") -> Callable[[], Any]:
         """Return this call on `arrays`, into `outs` if there are any, and leaving out one keyword."""
@@ -48,6 +49,11 @@ class Case:
         results = self.bind(arrays, outs, without="beta")()
         return results if isinstance(results, tuple) else (results,)
 
+    def result_names(self, count: int) -> Sequence[str]:
+        op = getattr(self.layer, "op", self.layer)
+        names = getattr(getattr(op, "gradient", None) if self.method == "bprop" else op, "results", ())
+        return names if len(names) == count else [f"result {i}" for i in range(count)]
+
     def __str__(self) -> str:
         extras = [f"{name}={value}" for name, value in self.keywords.items()]
         offsets = f" at offsets {self.offsets}" if any(self.offsets) else ""
@@ -65,7 +71,7 @@ class BadCall:
 
 @dataclass(frozen=True)
 class Benchmark:
-    """A row that is timed beside the floor: `case` with its arrays repeated along their first axis.
+    """A row that is timed beside the floor: `case` with its batch repeated along the first axis.
 
     A layer whose result would not repeat has a `sampler`, and `case` is then at its full size.
     """
@@ -89,6 +95,7 @@ class Declaration:
     random_case: Callable[[int], Case] | None = None  # from a seed
     benchmarks: Callable[[], Iterable[Benchmark]] = tuple
     tiny: Sequence[Case] = ()  # calls so small that they measure the host's time
+    check_gradient: bool = True  # False for one that is meant to differ from the derivative, as a quantiser's is
     timings: Callable[[], Iterable[Mapping[str, Any]]] = tuple  # a table that it measures itself, row by row
 
 

@@ -51,6 +51,7 @@ class _Draft:
     def __init__(self, limits: Limits, sizing: bool = False) -> None:
         self.limits, self.sizing = limits, sizing
         self.launches: list[Launch] = []
+        self.scratch: list[Buffer] = []
         self.in_use = self.peak = 0  # bytes of scratch
 
     def add(
@@ -65,21 +66,24 @@ class _Draft:
 
         Scratch is a stack: what `op` takes is free again for the ops after it.
         """
-        planner, before = Planner(self, scalars, blend), (self.in_use, self.peak, len(self.launches))
+        planner, in_use, peak = Planner(self, scalars, blend), self.in_use, self.peak
+        launches, arrays = len(self.launches), len(self.scratch)
         if len(inferred) == 1:
             op.plan(planner, *buffers)
         elif not blend:
             op.plan(planner, *_with_scratch_for_unwanted(planner, op, buffers, inferred))
         if blend and not planner._blend_is_used:
             # The op cannot blend as it writes, so its results go to scratch space and are blended from there.
-            self.in_use, self.peak, self.launches[before[2] :] = *before[:2], []
+            self.in_use, self.peak = in_use, peak
+            del self.launches[launches:], self.scratch[arrays:]
             count = len(buffers) - len(inferred)
             parts = [out and planner.scratch(out.shape, out.dtype) for out in buffers[count:]]
             self.add(op, [*buffers[:count], *parts], inferred, scalars, blend=None)
             for part, out in zip(parts, buffers[count:], strict=True):
                 if part and out:
                     planner.copy(part, out, blend=True)
-        self.in_use = before[0]
+        if not self.limits.guard_bytes:
+            self.in_use = in_use
 
 
 def _with_scratch_for_unwanted(
@@ -94,7 +98,7 @@ def _with_scratch_for_unwanted(
 
 
 class Planner:
-    """The `p` of `Op.plan`. `limits` has the card's `multiprocessors`, and the most `shared_bytes` of a block."""
+    """The `p` of `Op.plan`. `limits` has the card's `architecture`, `multiprocessors` and `shared_bytes` a block."""
 
     def __init__(self, draft: _Draft, scalars: Mapping[str, Any], blend: Mapping[str, Scalar] | None) -> None:
         self.limits = draft.limits
@@ -120,13 +124,15 @@ class Planner:
 
     def scratch(self, shape: int | Sequence[int], dtype: DTypeLike) -> Buffer:
         """Return an array that lasts until this operator's last launch. It may hold anything at first."""
+        draft, guard = self._draft, self.limits.guard_bytes
         try:
             sizes = Checker("scratch").shape("shape", shape if isinstance(shape, Sequence) else (shape,))
-            buffer = Buffer(ArraySpec(sizes, dtype, "scratch"), SCRATCH, self._draft.in_use)
+            buffer = Buffer(ArraySpec(sizes, dtype, "scratch"), SCRATCH, draft.in_use + guard)
         except (TypeError, ValueError) as error:
             raise _blame_the_plan("asks for scratch", error) from None
-        self._draft.in_use += round_up(buffer.nbytes, SCRATCH_ALIGNMENT)
-        self._draft.peak = max(self._draft.peak, self._draft.in_use, SCRATCH_ALIGNMENT)  # Even nothing has an address.
+        draft.scratch.append(buffer)
+        draft.in_use = buffer.offset + round_up(buffer.nbytes, SCRATCH_ALIGNMENT)
+        draft.peak = max(draft.peak, draft.in_use + guard, SCRATCH_ALIGNMENT)  # Even nothing has an address.
         return buffer
 
     def source(
@@ -254,7 +260,7 @@ def build_plan(
     blend = {"alpha": Scalar("alpha", first), "beta": Scalar("beta", first + 1)} if blends else None
     scalars = {name: Scalar(name, slot) for slot, name in enumerate(interface_of(type(op)).scalars, first + 2)}
     draft.add(op, buffers, inferred, scalars, blend)
-    return Plan(tuple(draft.launches), draft.peak)
+    return Plan(tuple(draft.launches), draft.peak, [*filter(None, buffers), *draft.scratch])
 
 
 def bytes_needed(op: Definition, inputs: Sequence[ArraySpec], limits: Limits) -> int:

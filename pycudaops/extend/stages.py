@@ -235,6 +235,9 @@ class TracedStages(Stages):
     def _in_scratch(self, p: Planner, stages: Sequence[_Stage]) -> dict[int, Buffer]:
         """Lay out the arrays between stages, each in the first gap that is free until its last use."""
         uses = [[self._outermost(array)[0] for array in (*stage.inputs, *stage.outs) if array] for stage in stages]
+        if p.limits.guard_bytes:
+            between = dict.fromkeys(slot for slots in uses for slot in slots if slot not in self._given)
+            return {slot: p.scratch(self._wholes[slot].shape, self._wholes[slot].dtype) for slot in between}
         last_use = {slot: n for n, slots in enumerate(uses) for slot in slots}
         offsets, live, total = dict[int, int](), list[tuple[int, int, int]](), 0
         for n, slots in enumerate(uses):

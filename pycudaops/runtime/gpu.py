@@ -1,6 +1,8 @@
 """`Gpu`: one CUDA context as a `Device`, whose own arrays are `GPUArray`s."""
 
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property, lru_cache, partial
 from math import prod
 from typing import Any
@@ -48,6 +50,16 @@ class Gpu:
     @staticmethod
     def default() -> "Gpu":
         return Gpu.of(Context.default())
+
+    @contextmanager
+    def standing_in(self) -> Iterator[None]:
+        """Be the device of all new arrays in this context for a while, as the self-test's watchful one is."""
+        usual = Gpu.of(self.context)
+        _gpus[self.context] = self
+        try:
+            yield
+        finally:
+            _gpus[self.context] = usual
 
     def bind(self, plan: Plan, pool: ScratchLender | None, loaded: dict[Any, Any]) -> BoundPlan:
         # A source takes microseconds to hash, so it is known by its identity. Its entry keeps it alive.

@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from pycudaops.cli import main
-from pycudaops.testing.checks.user_files import declarations_in
+from pycudaops.testing.selftest.finding import find_declarations
 
 X = np.arange(12, dtype=np.float32)
 
@@ -47,7 +47,7 @@ def test_the_new_layer_passes_the_selftest(selftest):
 
 
 def test_an_edit_takes_effect_for_the_next_new_layer(device):
-    gain = declarations_in(Path("gain.py"))[0].layer
+    gain = find_declarations("gain.py")[0].layer
     old, x = gain(2), device.upload(X)
     np.testing.assert_array_equal(device.download(old.fprop(x)), 2 * X)
     edit("gain.cu", "factor * values[i]", "factor + values[i]")
@@ -61,7 +61,7 @@ def test_an_edit_takes_effect_for_the_next_new_layer(device):
         (("gain.py", "return self.factor * dy", "return -self.factor * dy"), 1, "bprop(float16[3, 1000]): element"),
         (("gain.py", '"gain_forward"', '"gain"'), 1, "gain.cu: there is no such kernel"),
         (("gain.py", "x has type int64", "x is odd"), 1, "a bad call must raise TypeError with 'x is odd'"),
-        (("gain.cu", "using T = ELEMENT;", "using T = ELEMENT"), 3, "gain.cu"),
+        (("gain.cu", "using T = ELEMENT;", "using T = ELEMENT"), 1, "gain.cu"),
         (("gain.py", "THREADS = 256", "THREADS = threads"), 3, "NameError: name 'threads' is not defined"),
         (
             ("gain.py", "DECLARATION = Declaration(\n    Gain,\n    cases,", "_ = dict("),
@@ -103,4 +103,4 @@ def test_a_name_that_would_not_work_is_refused(folder, name):
 
 def test_files_are_named_in_snake_case(folder):
     assert invoke("new", "SoftGain2D").exit_code == 0
-    assert declarations_in(folder / "soft_gain2_d.py")[0].layer.__name__ == "SoftGain2D"
+    assert find_declarations(str(folder / "soft_gain2_d.py"))[0].layer.__name__ == "SoftGain2D"

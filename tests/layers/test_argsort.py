@@ -7,8 +7,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pycudaops import Argsort
-from pycudaops.testing.checks.compare import check_case
-from pycudaops.testing.checks.selftest import run_case
+from pycudaops.testing.checks.attempts import run_case
+from pycudaops.testing.checks.kernels import check_case
 from pycudaops.testing.declarations.argsort import BENCHMARKS, DATA, scatter_case, sort_case
 from pycudaops.testing.emulator import LIMITS, Emulator
 from tests.planning import both_plans

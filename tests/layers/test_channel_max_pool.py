@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from pycudaops import ChannelMaxPool
 from pycudaops.extend import round_up
+from pycudaops.testing.checks.attempts import run_case
 from pycudaops.testing.checks.compare import generator_for
-from pycudaops.testing.checks.selftest import run_case
 from pycudaops.testing.declarations.channel_max_pool import pool_case, unpool_case
 from tests.planning import plan_of
 

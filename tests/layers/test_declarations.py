@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from pycudaops.layers.resize import Side
+from pycudaops.testing.checks.attempts import Checks
 from pycudaops.testing.checks.compare import generator_for
-from pycudaops.testing.checks.selftest import run_case
 from pycudaops.testing.declarations import all_declarations
 
 DECLARATIONS = all_declarations()
@@ -16,11 +16,16 @@ CASES = {f"{name}-{i}": case for name, found in DECLARATIONS.items() for i, case
 BAD_CALLS = [(name, bad) for name, found in DECLARATIONS.items() for bad in found.bad_calls]
 
 
+@pytest.fixture(scope="module")
+def checks(gpu_name):
+    return Checks(emulate=gpu_name is None, uses_nvcc=False)  # test_kernels_compile.py runs nvcc.
+
+
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=pytest.mark.slow if name.startswith("Matcher") else ()) for name in CASES]
 )
-def test_kernels_match_the_definition(name, gpu_name):
-    assert run_case(CASES[name], emulate=gpu_name is None) <= 1, CASES[name]
+def test_kernels_match_the_definition(name, checks):
+    assert checks.case(CASES[name], checks_gradient=False) <= 1, CASES[name]
 
 
 @pytest.mark.parametrize(("layer", "bad"), BAD_CALLS, ids=[f"{name}-{bad.message}" for name, bad in BAD_CALLS])
@@ -29,11 +34,15 @@ def test_bad_calls_are_refused_by_name(layer, bad, side):
         bad.call(side.upload)
 
 
+def bits(results):
+    return [None if result is None else result.tobytes() for result in results]
+
+
 @pytest.mark.parametrize("layer", DECLARATIONS)
 def test_repr_and_pickle_rebuild_the_layer(layer):
     for case in DECLARATIONS[layer].cases():
         inputs = case.inputs(generator_for(case))
-        expected = [result.tobytes() for result in case.results(inputs)]
+        expected = bits(case.results(inputs))
         names = {type(case.layer).__name__: type(case.layer), "inf": np.inf, "Side": Side}
         for twin in (pickle.loads(pickle.dumps(case.layer)), eval(repr(case.layer), names)):
-            assert [result.tobytes() for result in replace(case, layer=twin).results(inputs)] == expected
+            assert bits(replace(case, layer=twin).results(inputs)) == expected

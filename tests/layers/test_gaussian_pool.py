@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from pycudaops import GaussianPool
 from pycudaops.layers.gaussian_pool import gaussian_taps
 from pycudaops.testing.cases.images import both_passes, in_layout
-from pycudaops.testing.checks.selftest import run_case
+from pycudaops.testing.checks.attempts import run_case
 from pycudaops.testing.declarations.gaussian_pool import BENCHMARKS
 from tests.planning import both_plans
 

@@ -11,9 +11,9 @@ from pycudaops.layers import nearest_upsample, radial_mask, resize
 from pycudaops.layers.aggregate import plan as aggregate_plan
 from pycudaops.layers.pooling import fast, general, wide
 from pycudaops.testing.cases.images import both_passes
+from pycudaops.testing.checks.attempts import run_case
 from pycudaops.testing.checks.compare import compare, generator_for
 from pycudaops.testing.checks.samples import check_samples
-from pycudaops.testing.checks.selftest import run_case
 from pycudaops.testing.declarations import aggregate, backtrack, channel_max_pool, matcher
 from pycudaops.testing.declarations import radial_mask as masks
 from pycudaops.testing.declarations.argsort import scatter_case, sort_case

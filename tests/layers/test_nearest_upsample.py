@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from pycudaops import NearestUpsample
 from pycudaops.testing.cases.images import both_passes, in_layout
-from pycudaops.testing.checks.selftest import run_case
+from pycudaops.testing.checks.attempts import run_case
 
 scales = st.tuples(st.integers(1, 6), st.integers(1, 8))
 layers = st.builds(NearestUpsample, scales, layout=st.sampled_from(["NCHW", "NHWC", "CHWN"]))

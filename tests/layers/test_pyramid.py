@@ -13,8 +13,8 @@ from pycudaops.extend import round_up
 from pycudaops.extend.derivatives import gradient_of
 from pycudaops.layers.pyramid import reference
 from pycudaops.layers.pyramid.level import Level
+from pycudaops.testing.checks.attempts import run_case
 from pycudaops.testing.checks.compare import compare, generator_for
-from pycudaops.testing.checks.selftest import run_case
 from pycudaops.testing.declarations.aggregate import aggregate_case
 from pycudaops.testing.declarations.backtrack import backtrack_case
 from tests.planning import plan_of

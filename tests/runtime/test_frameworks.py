@@ -16,7 +16,8 @@ from pycudaops.matching import Matcher
 from pycudaops.runtime.arrays.pooled import restore_shortage
 from pycudaops.runtime.cuda.context import Context
 from pycudaops.runtime.gpu import Gpu
-from pycudaops.testing.checks.compare import check_case, compare
+from pycudaops.testing.checks.compare import compare
+from pycudaops.testing.checks.kernels import check_case
 from pycudaops.testing.declarations import all_declarations
 from tests.planning import plan_of
 

@@ -10,8 +10,8 @@ from pycudaops.core import source
 from pycudaops.core.bounded import BoundedCache
 from pycudaops.extend import planner
 from pycudaops.testing.cases.images import both_passes
+from pycudaops.testing.checks.attempts import run_case
 from pycudaops.testing.checks.compare import Mismatch, compare
-from pycudaops.testing.checks.selftest import run_case
 from pycudaops.testing.emulator import KernelFault
 
 
@@ -61,8 +61,8 @@ def plant(monkeypatch, tmp_path):
         (
             upsample,
             ("pooling/nearest_upsample.cu", "copy < SCALE_Y", "copy < SCALE_Y + (origin < 32)"),
-            Mismatch,
-            "guard",
+            KernelFault,
+            "a write outside shared memory and the call's arrays",
         ),
     ],
     ids=["wrong index", "missing barrier", "skipped barrier", "misaligned load", "write past the end"],

@@ -41,7 +41,9 @@ class SettingsFormat(ABC):
     Under PyTorch's compiler, sizes and settings may be symbolic.
     """
 
-    reads_shape: bool
+    reads_shape = True
+    """Whether the forward op depends on `shape`."""
+
     forward_schema: str
     backward_schema: str | None
     """It is None if the forward operator also runs the gradient, when its settings say so."""
@@ -116,7 +118,7 @@ class ImageSettings(SettingsFormat):
     the sides `big`.
     """
 
-    reads_shape, backward_schema = True, None
+    backward_schema = None
 
     def __init__(self, owner: str, parameters: str, make_op: Callable[..., Op]) -> None:
         self.forward_schema = f"SymInt rows, SymInt columns, bool channels_last, bool adjoint, {parameters}"

@@ -4,6 +4,8 @@ import os
 import re
 import subprocess
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +28,15 @@ _ARCHITECTURE_OPTION = re.compile(
 )
 
 
+def _architectures_named(source: Source) -> dict[int, str]:
+    """Return those in its options, each with its suffix. With "a", as in sm_90a, code runs on no other card."""
+    named = " ".join(_ARCHITECTURE_OPTION.findall(" ".join(source.options)))
+    return {int(number): suffix for number, suffix in sorted(re.findall(r"(?:sm|compute)_(\d+)([af]?)", named))}
+
+
 def _architecture(source: Source, target: toolkit.Target) -> str:
     """Return nvcc's name for the card. A source's options can add only the suffix for the card's own instructions."""
-    named = " ".join(_ARCHITECTURE_OPTION.findall(" ".join(source.options)))
-    suffixes = {int(number): suffix for number, suffix in re.findall(r"(?:sm|compute)_(\d+)([af]?)", named)}
+    suffixes = _architectures_named(source)
     if target.architecture not in suffixes and suffixes and set(suffixes.values()) == {"a"}:
         wanted = " or ".join(f"sm_{number}a" for number in suffixes)
         raise CompileError(f"{source} asks for the instructions of {wanted}, but this card is sm_{target.architecture}")
@@ -86,7 +93,7 @@ def _source_module(text: str, target: toolkit.Target, private: Path, **options: 
     return next(private.glob("[0-9a-f]" * 32 + ".cubin")).read_bytes()
 
 
-def _compile(source: Source, named: bool, reflects: bool, target: toolkit.Target, private: Path) -> cache.Binary:
+def _compile(source: Source, target: toolkit.Target, private: Path, *, named: bool, reflects: bool) -> cache.Binary:
     text, arch, options = source.text, _architecture(source, target), _options(source, target.nvcc, private)
     if reflects:
         outline = _outline(source, named, target.nvcc, [*options, f"-arch={arch}"], private)
@@ -120,20 +127,48 @@ def target_for(architecture: int) -> toolkit.Target:
         return toolkit.Target(nvcc, min(toolkit.architectures_of(nvcc)), ptx=True)
 
 
-def _build(source: Source, architecture: int, named: bool, reflects: bool = True) -> cache.Binary:
-    target = target_for(architecture)
-    is_known_to_clash = target.nvcc in _clashing
+def _in_private_folder(nvcc: Path, build: Callable[[Path], cache.Binary]) -> cache.Binary:
+    """Run `build`, and once more if it shows that this nvcc clashes with the C library."""
+    is_known_to_clash = nvcc in _clashing
     try:
         with tempfile.TemporaryDirectory() as private:
-            return _compile(source, named, reflects, target, Path(private))
+            return build(Path(private))
     except CompileError as error:
-        if not is_known_to_clash and _CLASH.search(str(error)):
-            _clashing.add(target.nvcc)
-        elif reflects and not named:
-            reflects = False  # Our own code may be what failed, as it does under C++11. If not, the errors are clearer.
-        else:
+        if is_known_to_clash or not _CLASH.search(str(error)):
             raise
-    return _build(source, architecture, named, reflects)
+    _clashing.add(nvcc)
+    return _in_private_folder(nvcc, build)
+
+
+def _build(source: Source, architecture: int, named: bool) -> cache.Binary:
+    target = target_for(architecture)
+    try:
+        return _in_private_folder(target.nvcc, partial(_compile, source, target, named=named, reflects=True))
+    except CompileError:
+        if named:
+            raise
+    # What failed may be our own code, as it does under C++11. If not, the errors are clearer without that.
+    return _in_private_folder(target.nvcc, partial(_compile, source, target, named=False, reflects=False))
+
+
+def check_compiles(source: Source, architecture: int) -> bool:
+    """Raise `CompileError` if nvcc refuses `source`, or return False if there is no nvcc. This needs no driver."""
+    wanted = min((number for number, suffix in _architectures_named(source).items() if suffix), default=architecture)
+    nvcc = next((each for each in toolkit.every_nvcc() if wanted in toolkit.architectures_of(each)), None)
+    if nvcc is None:
+        return False
+
+    def build(private: Path) -> cache.Binary:
+        (private / "main.cu").write_text(source.text)
+        arch = _architecture(source, toolkit.Target(nvcc, wanted, ptx=False))
+        command = [str(nvcc), "--cubin", f"-arch={arch}", *_options(source, nvcc, private), "main.cu"]
+        finished = subprocess.run(command, cwd=private, capture_output=True, text=True, errors="surrogateescape")
+        if finished.returncode:
+            raise _failure(source, finished.stdout + finished.stderr, private)
+        return cache.Binary(b"", "", {})
+
+    cache.cached(source, nvcc, ("compiles", wanted, STANDARD), partial(_in_private_folder, nvcc, build))
+    return True
 
 
 def compile_for_card(source: Source, architecture: int, *, named: bool) -> cache.Binary:

@@ -1,1 +1,1 @@
-"""The self-test, which compares kernels with their NumPy definitions."""
+"""What a case is checked for: its kernels against NumPy, and its gradient against differences."""

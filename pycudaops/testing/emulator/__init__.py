@@ -1,6 +1,6 @@
 """Host emulation: the same `.cu` files and launch plans, compiled by g++ and run on the CPU.
 
-It finds wrong indices, misaligned accesses and missing barriers. It says nothing of speed, memory ordering or PyCUDA.
+It finds wrong indices, stray writes, misaligned accesses and missing barriers. It says nothing of speed or atomicity.
 """
 
 import ctypes
@@ -42,10 +42,13 @@ class _HostModule:
         self._library.host_launch.restype = ctypes.c_char_p
         self.signatures, self._running = load_signatures(binary.signatures), threading.Lock()
 
-    def run(self, launch: Launch, arguments: bytes, reverse: bool) -> None:
+    def run(self, launch: Launch, arguments: bytes, reverse: bool, writable: Array) -> None:
+        """`writable` has a row for each array that the kernel may write: its address and its size."""
         entry, sizes = self._library[ENTRY.format(launch.kernel)], (ctypes.c_uint * 6)(*launch.grid, *launch.block)
         with self._running:  # The library's scheduler has one state.
-            fault = self._library.host_launch(entry, sizes, launch.shared_bytes, arguments, reverse)
+            fault = self._library.host_launch(
+                entry, sizes, launch.shared_bytes, arguments, reverse, writable.ctypes, len(writable)
+            )
         if fault:
             raise KernelFault(f"{fault.decode()} in {launch}")
 
@@ -91,13 +94,15 @@ class Emulator:
             places.append((pack_launch(packer, launch, compiled, self.limits), signature.size))
 
         def run(values: tuple[Any, ...], streams: Streams) -> None:
-            scratch = _aligned_bytes(plan.scratch_bytes)
+            if plan.scratch_bytes:
+                values += ((_scratch := _aligned_bytes(plan.scratch_bytes)).ctypes.data,)
+            writable = np.array([(values[each.slot] + each.offset, each.nbytes) for each in plan.arrays], np.uint64)
             with filling:
                 for write, offset, pick in packer.runs():
-                    write(packer.data, offset, *pick((*values, scratch.ctypes.data)))
+                    write(packer.data, offset, *pick(values))
                 packed = bytes(packer.data)
             for launch, (start, size) in zip(plan.launches, places, strict=True):
-                modules[launch.source].run(launch, packed[start : start + size], self.reverse)
+                modules[launch.source].run(launch, packed[start : start + size], self.reverse, writable)
 
         return run
 

@@ -31,7 +31,13 @@ _OPTIONS = (
     # Every variant is a library with the same symbols, so all but its exports must stay private to it.
     *("-fPIC", "-fvisibility=hidden", "-fno-gnu-unique"),
 )
-_CHECKED = "-fsanitize=alignment"
+_CHECKED = (  # Each store through a pointer then calls scheduler.cpp first.
+    "-fsanitize=alignment,bounds,kernel-address",
+    *(
+        f"--param=asan-{name}=0"
+        for name in ("instrumentation-with-call-threshold", "instrument-reads", "stack", "globals")
+    ),
+)
 _LIBRARIES = ("-nodefaultlibs", "-lm", "-lc", "-lgcc", "-Wl,-z,defs")  # scheduler.cpp stands in for the sanitizer's.
 _EXPORT = '__attribute__((visibility("default")))'
 
@@ -59,7 +65,7 @@ def _prepared(*command: str | Path) -> Path:
     folder = Path(tempfile.mkdtemp())
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     (header := folder / "host.h").write_text(f'#include "{_HERE / "host_cuda.h"}"\n#include "{reflection.HEADER}"\n')
-    _run(header, *command, "-w", _CHECKED, "-x", "c++-header", header, "-o", f"{header}.gch")
+    _run(header, *command, "-w", *_CHECKED, "-x", "c++-header", header, "-o", f"{header}.gch")
     # The C library's checked `longjmp` refuses to change stacks.
     scheduling = ("-O2", "-U_FORTIFY_SOURCE", f"-DHOST_SHARED_BYTES={LIMITS.shared_bytes}", _HERE / "scheduler.cpp")
     _run("the scheduler", *command, "-w", *scheduling, "-c", "-o", folder / "scheduler.o")
@@ -92,7 +98,7 @@ def _compile(source: Source, command: tuple[str | Path, ...], private: Path) -> 
     options = [f"-I{folder}" for folder in (*source.include_dirs, *sources.header_folders(sources.KERNEL_FOLDER))]
     options += [option for option in source.options if option.startswith(("-D", "-U", "-I"))]  # The rest are nvcc's.
     preprocessed = _run(
-        source, *command, _CHECKED, *options, "-E", "-ftrack-macro-expansion=0", "-fpch-preprocess", "-Wundef", main
+        source, *command, *_CHECKED, *options, "-E", "-ftrack-macro-expansion=0", "-fpch-preprocess", "-Wundef", main
     )
     reflection.refuse_undefined_macros(source, preprocessed.stderr)
 
@@ -105,7 +111,7 @@ def _compile(source: Source, command: tuple[str | Path, ...], private: Path) -> 
     outline = reflection.outline_of(own)
     generated = f'# 1 "generated"\n{reflection.generate(outline, _EXPORT)}{_entries(outline)}'
     whole.write_text(_with_shared_memory(preprocessed.stdout) + generated, errors="surrogateescape")
-    _run(source, *command, "-w", _CHECKED, "-shared", whole, prepared / "scheduler.o", *_LIBRARIES, "-o", library)
+    _run(source, *command, "-w", *_CHECKED, "-shared", whole, prepared / "scheduler.o", *_LIBRARIES, "-o", library)
 
     report = ctypes.string_at(ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(str(library)), reflection.SYMBOL)))
     return disk_cache.Binary(library.read_bytes(), reflection.read_report(outline, report), {})

@@ -130,24 +130,40 @@ static void run_block() {
 }
 
 struct Bytes {
-    void* start;
+    char* start;
     size_t size;
+
+    bool holds(const char* address, size_t count) const { return count <= size && size_t(address - start) <= size - count; }
 };
 
+// All that the running kernel may write: the threads' stacks, shared memory, `__device__` variables, and its arrays.
+static Bytes stacks, statics, dynamic, globals;
+static const Bytes *arrays, *arrays_end;
+
 // A kernel's static `__shared__` variables are compiled as `thread_local`, and nothing else in this library is.
-static Bytes static_shared() {
+static void find_segments() {
     static thread_local volatile char anchor;
     anchor = 0;  // This makes the loader allocate the segment.
-    Bytes found = {const_cast<char*>(&anchor), 0};
-    const auto visit = [](dl_phdr_info* library, size_t, void* context) {
-        Bytes& found = *static_cast<Bytes*>(context);
-        for (const auto* segment = library->dlpi_phdr; segment < library->dlpi_phdr + library->dlpi_phnum; segment++)
-            if (segment->p_type == PT_TLS && size_t(found.start) - size_t(library->dlpi_tls_data) < segment->p_memsz)
-                return found = {library->dlpi_tls_data, segment->p_memsz}, 1;
+    const auto visit = [](dl_phdr_info* library, size_t, void*) {
+        for (const auto* segment = library->dlpi_phdr; segment < library->dlpi_phdr + library->dlpi_phnum; segment++) {
+            const Bytes local = {static_cast<char*>(library->dlpi_tls_data), segment->p_memsz};
+            const Bytes loaded = {reinterpret_cast<char*>(library->dlpi_addr + segment->p_vaddr), segment->p_memsz};
+            if (segment->p_type == PT_TLS && local.holds(const_cast<char*>(&anchor), 1)) statics = local;
+            if (segment->p_type == PT_LOAD && loaded.holds(reinterpret_cast<char*>(fibers), 1)) globals = loaded;
+        }
         return 0;
     };
-    dl_iterate_phdr(visit, &found);
-    return found;
+    dl_iterate_phdr(visit, nullptr);
+}
+
+static void check_store(const char* address, size_t count) {
+    if (stacks.holds(address, count) || statics.holds(address, count) || dynamic.holds(address, count)) return;
+    if (size_t(address - dynamic.start) < sizeof dynamic_shared) fail("a write past the end of shared memory");
+    static const Bytes* last;  // Most stores go to the same array as the one before.
+    if (last >= arrays && last < arrays_end && last->holds(address, count)) return;
+    for (last = arrays; last < arrays_end; last++)
+        if (last->holds(address, count)) return;
+    if (!globals.holds(address, count)) fail("a write outside shared memory and the call's arrays");
 }
 
 static uint3 unflatten(size_t flat, dim3 sizes) {
@@ -163,27 +179,40 @@ static void prepare(Fiber* fiber, char* stack) {
 
 // `sizes` are the grid's and then the block's. Returns null, or what went wrong.
 extern "C" __attribute__((visibility("default"))) const char* host_launch(
-    Kernel entry, const unsigned* sizes, unsigned shared_bytes, const char* packed_arguments, int last_first) {
+    Kernel entry, const unsigned* sizes, unsigned shared_bytes, const char* packed_arguments, int last_first,
+    const Bytes* writable, int writable_count) {
     gridDim = {sizes[0], sizes[1], sizes[2]}, blockDim = {sizes[3], sizes[4], sizes[5]};
     threads = blockDim.x * blockDim.y * blockDim.z;
     kernel = entry, arguments = packed_arguments, reverse = last_first, fault = nullptr;
-    char* const stacks = static_cast<char*>(malloc(threads * kStackBytes));
-    for (unsigned t = 0; t < threads; t++) prepare(fibers + t, stacks + t * kStackBytes);
+    arrays = writable, arrays_end = writable + writable_count;
+    dynamic = {reinterpret_cast<char*>(dynamic_shared), shared_bytes};
+    stacks = {static_cast<char*>(malloc(threads * kStackBytes)), threads * kStackBytes};
+    for (unsigned t = 0; t < threads; t++) prepare(fibers + t, stacks.start + t * kStackBytes);
+    find_segments();
 
-    const Bytes statics = static_shared();
-    unsigned char* const guard = reinterpret_cast<unsigned char*>(dynamic_shared) + shared_bytes;
     const size_t blocks = size_t(gridDim.x) * gridDim.y * gridDim.z;
     for (size_t i = 0; i < blocks && !fault; i++) {
         blockIdx = unflatten(reverse ? blocks - 1 - i : i, gridDim);
-        memset(statics.start, kPoison, statics.size), memset(dynamic_shared, kPoison, shared_bytes + kGuardBytes);
+        memset(statics.start, kPoison, statics.size), memset(dynamic.start, kPoison, dynamic.size + kGuardBytes);
         run_block();
-        if (guard[0] != kPoison || memcmp(guard, guard + 1, kGuardBytes - 1)) fault = "a write past the end of shared memory";
     }
-    free(stacks);
+    free(stacks.start);
     return fault;
 }
 
 }  // namespace host
 
-// -fsanitize=alignment calls this before the access is made.
-extern "C" void __ubsan_handle_type_mismatch_v1(void*, void*) { host::fail("a misaligned access"); }
+// The sanitizers' code calls these before an access is made.
+extern "C" {
+void __ubsan_handle_type_mismatch_v1(void*, void*) { host::fail("a misaligned access"); }
+void __ubsan_handle_out_of_bounds(void*, void*) { host::fail("an index beyond the end of a shared or local array"); }
+void __asan_store1_noabort(char* address) { host::check_store(address, 1); }
+void __asan_store2_noabort(char* address) { host::check_store(address, 2); }
+void __asan_store4_noabort(char* address) { host::check_store(address, 4); }
+void __asan_store8_noabort(char* address) { host::check_store(address, 8); }
+void __asan_store16_noabort(char* address) { host::check_store(address, 16); }
+void __asan_storeN_noabort(char* address, size_t count) { host::check_store(address, count); }
+void __asan_handle_no_return() {}
+void __asan_before_dynamic_init(const char*) {}
+void __asan_after_dynamic_init() {}
+}

@@ -1,0 +1,1 @@
+"""`pycudaops selftest`: finds declarations, and has worker processes make the checks."""

@@ -1,0 +1,118 @@
+"""Gives the self-test's jobs to worker processes, and replaces one that crashes or hangs."""
+
+import multiprocessing
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any, Self
+
+from pycudaops.core.cores import core_count
+from pycudaops.core.errors import UnavailableError
+from pycudaops.testing.selftest.worker import Job, Outcome, Running, Setup
+
+_MOST_WORKERS = 16  # Most of the time is the compiler's.
+_CARD_BYTES_EACH = 4 * 10**9  # Each has a context of its own.
+_SECONDS_TO_END = 30
+
+# It must import this very copy of the package, wherever that was found.
+_PROGRAM = "import sys; sys.path.insert(0, sys.argv[2]); from pycudaops.testing.selftest import worker; worker.main()"
+
+
+class _Worker:
+    def __init__(self, setup: Setup) -> None:
+        self._connection, theirs = multiprocessing.Pipe()
+        command = [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno()), str(Path(__file__).parents[3])]
+        # What a user's kernel prints goes to standard error, so that it cannot spoil a report in JSON.
+        with theirs:
+            self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, stdout=2)
+        self._connection.send(setup)
+        try:
+            self.ready = self._receive()
+        except EOFError:
+            raise UnavailableError(f"the self-test's worker did not start: it {self._ending()}") from None
+
+    def _receive(self) -> Any:
+        if isinstance(message := self._connection.recv(), Exception):
+            self.stop()
+            raise message
+        return message
+
+    def _ending(self) -> str:
+        status = self._process.wait()
+        return f"crashed ({signal.strsignal(-status)})" if status < 0 else f"ended with status {status}"
+
+    def attempt(self, job: Job, timeout: float) -> Outcome:
+        kernel = None
+        try:
+            self._connection.send(job)
+            while self._connection.poll(timeout if kernel else None):
+                if not isinstance(message := self._receive(), Running):
+                    return Outcome(*message)
+                kernel = message.kernel
+            failure = f"the kernel {kernel} had not ended after {timeout:g} s. If it is only slow, raise the timeout"
+        except (EOFError, OSError):
+            failure = f"{f'the kernel {kernel}' if kernel else 'its process'} {self._ending()}"
+        return Outcome(failure=failure, is_last=True)
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def stop(self) -> None:
+        """Let it end by itself if it will, which removes its temporary files and lets a sanitizer report."""
+        with suppress(OSError, subprocess.TimeoutExpired):
+            self._connection.send(None)
+            self._process.wait(_SECONDS_TO_END)
+        self.kill()
+
+
+class Supervisor:
+    """Use it in a `with`. It raises `UnavailableError` if the self-test cannot run. `timeout` is for one launch."""
+
+    def __init__(self, setup: Setup, timeout: float) -> None:
+        self._setup, self._timeout, first = setup, timeout, _Worker(setup)
+        self._workers, self._idle = [first], SimpleQueue[_Worker]()
+        self._idle.put(first)
+        self.where, card_bytes = first.ready
+        room = _MOST_WORKERS if card_bytes is None else max(card_bytes // _CARD_BYTES_EACH, 1)
+        self._threads = ThreadPoolExecutor(min(core_count(), _MOST_WORKERS, room))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: object, *details: object) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        with ThreadPoolExecutor(_MOST_WORKERS) as ending:
+            ending.map(_Worker.kill if error else _Worker.stop, self._workers)
+
+    def outcomes(self, jobs: Sequence[Job]) -> Iterator[Outcome]:
+        """Start all the jobs, and give their outcomes in order."""
+        return self._threads.map(self._attempt, jobs)
+
+    def _attempt(self, job: Job) -> Outcome:
+        worker = self._free_worker()
+        if (outcome := worker.attempt(job, self._timeout)).is_last:
+            worker.kill()
+            self._workers.remove(worker)
+        else:
+            self._idle.put(worker)
+        return outcome
+
+    def _free_worker(self) -> _Worker:
+        with suppress(Empty):
+            return self._idle.get_nowait()
+        while True:
+            try:
+                self._workers.append(worker := _Worker(self._setup))
+                return worker
+            except UnavailableError:  # The card may be full, or allow only one process.
+                if not self._workers:
+                    raise
+            while self._workers:
+                with suppress(Empty):
+                    return self._idle.get(timeout=1)

@@ -1,0 +1,99 @@
+"""The process that runs the self-test's cases, since a wrong kernel can crash it, hang it or spoil its context.
+
+Its argument is the descriptor of a connection, which brings a `Setup`, and then one `Job` at a time.
+"""
+
+import signal
+import sys
+import traceback
+from functools import cache
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+from pycudaops.core.errors import DeviceError, Error, UnavailableError
+from pycudaops.core.plan import Limits
+from pycudaops.extend import Case, Declaration
+from pycudaops.runtime.cuda import cards
+from pycudaops.runtime.gpu import Gpu
+from pycudaops.testing.checks.attempts import Checks, locate
+from pycudaops.testing.checks.compare import Mismatch
+from pycudaops.testing.checks.watching import NeedsGpu
+from pycudaops.testing.selftest.finding import find_declarations
+
+
+class Setup(NamedTuple):
+    emulate: bool
+    imitated: Limits | None
+    import_path: list[str]
+
+
+class Ready(NamedTuple):
+    where: str
+    card_bytes: int | None
+
+
+class Job(NamedTuple):
+    target: str  # for `find_declarations`
+    declaration: int  # its number among the target's
+    kind: str  # "case", "seed" or "bad call"
+    number: int
+
+
+class Running(NamedTuple):
+    kernel: str | None
+
+
+class Outcome(NamedTuple):
+    error: float = 0.0  # the worst, as a share of the tolerance
+    failure: str | None = None
+    needs_gpu: str | None = None
+    is_last: bool = False  # whether the worker can do no more
+
+
+@cache
+def _declarations(target: str) -> list[Declaration]:
+    return find_declarations(target)
+
+
+@cache
+def _cases(target: str, declaration: int) -> list[Case]:
+    return list(_declarations(target)[declaration].cases())
+
+
+def _attempt(checks: Checks, job: Job) -> Outcome:
+    try:
+        declaration = _declarations(job.target)[job.declaration]
+        if job.kind == "bad call":
+            checks.bad_call(declaration.bad_calls[job.number])
+            return Outcome()
+        draw = declaration.random_case if job.kind == "seed" else None
+        case = draw(job.number) if draw else _cases(job.target, job.declaration)[job.number]
+        return Outcome(checks.case(case, checks_gradient=declaration.check_gradient))
+    except UnavailableError:
+        raise
+    except NeedsGpu as error:
+        return Outcome(needs_gpu=str(error))
+    except (Mismatch, Error, ValueError, TypeError) as error:
+        return Outcome(failure=str(error), is_last=isinstance(error, DeviceError))
+    except Exception:
+        return Outcome(failure=traceback.format_exc(limit=-3).rstrip())
+
+
+def serve(connection: Connection) -> None:
+    setup = connection.recv()
+    sys.path[:], cards.imitated = setup.import_path, setup.imitated
+    checks = Checks(setup.emulate, uses_nvcc=True, announce=lambda kernel: connection.send(Running(kernel)))
+    try:
+        where = locate(setup.emulate)
+        connection.send(Ready(where, None if setup.emulate else Gpu.default().context.device.total_memory()))
+        while job := connection.recv():
+            connection.send(_attempt(checks, job))
+    except (Error, ValueError) as error:
+        connection.send(UnavailableError(str(error)))
+    except EOFError:
+        pass  # The supervisor has gone.
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it at once, even inside a kernel, and says nothing.
+    serve(Connection(int(sys.argv[1])))
