@@ -4,11 +4,12 @@ HAS_DRIVER := $(BIN)/python -c 'import ctypes; ctypes.CDLL("libcuda.so.1")' 2>/d
 HAS_PYCUDA := $(BIN)/python -c 'import pycuda' 2>/dev/null
 
 OLDEST_NVCC := .venv/cuda-12.0/bin/nvcc
+OLDEST := .venv/oldest
 
 # The tests start hundreds of Pythons, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test quick lint oldest-nvcc
+.PHONY: run test quick lint oldest-nvcc oldest-versions
 
 # If the set-up fails it says why, and the demo still runs, on NumPy.
 run: .venv/demo.stamp
@@ -32,6 +33,15 @@ lint: .venv/dev.stamp
 oldest-nvcc: .venv/dev.stamp $(OLDEST_NVCC)
 	OLDEST_NVCC=$(abspath $(OLDEST_NVCC)) VARIANTS=$(VARIANTS) \
 	$(BIN)/python -m pytest -n auto -q tests/test_kernels_compile.py::test_the_oldest_nvcc_compiles
+
+# The commands and their files, with each dependency at the minimum in setup.cfg. Those have wheels for Python 3.11.
+oldest-versions:
+	$(PYTHON) -m venv --clear $(OLDEST)
+	sed -nE 's/^ +([A-Za-z_-]+)>=([0-9.]+).*/\1==\2/p' setup.cfg > $(OLDEST)/minimums.txt
+	$(OLDEST)/bin/python -m pip install --quiet --constraint $(OLDEST)/minimums.txt --editable '.[cluster,demo,video]' \
+		hypothesis opencv-python-headless pytest
+	$(OLDEST)/bin/python -m pytest -q tests/flow tests/matching \
+		--ignore tests/flow/test_flow.py --ignore tests/matching/test_matcher.py
 
 $(OLDEST_NVCC): | $(BIN)/python
 	micromamba create --quiet --yes --prefix $(abspath $(@D)/..) --override-channels --channel conda-forge cuda-nvcc=12.0
