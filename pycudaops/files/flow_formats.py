@@ -1,7 +1,8 @@
-"""Flow files: Middlebury's `.flo`, KITTI's 16-bit `.png`, and NumPy's `.npy`."""
+"""Flow files: Middlebury's `.flo`, KITTI's 16-bit `.png`, FlyingThings3D's `.pfm`, and NumPy's `.npy`."""
 
 import io
 import os
+import re
 import struct
 import warnings
 from collections.abc import Callable
@@ -25,6 +26,7 @@ _PNG_HEADER, _PNG_START = struct.Struct(">16s2I2B"), b"\x89PNG\r\n\x1a\n\0\0\0\r
 _PNG_COLOUR_TYPES = 2, 6  # RGB and RGBA
 _MOST_DEFLATION = 1032
 _KITTI_ZERO, _KITTI_STEPS = 32768, 64
+_PFM_HEADER = re.compile(rb"PF\s+(\d{1,9})\s+(\d{1,9})\s+(-?)[\d.]+(?:[eE][-+]?\d+)?[ \r]*\n")
 
 
 def _with_unknown(flow: Array, mark: float) -> Array:
@@ -42,6 +44,16 @@ def _require_room(width: int, height: int, needed: float, file: BinaryIO) -> Non
         raise ValueError("it has more than 100 megapixels")
 
 
+def _read_floats(file: BinaryIO, dtype: str, width: int, height: int, channels: int) -> Array:
+    """Read the rest of the file, which must be exactly these pixels."""
+    count = width * height * channels
+    _require_room(width, height, file.tell() + 4 * count, file)
+    values = np.fromfile(file, dtype, count).reshape(height, width, channels)
+    if file.read(1):
+        raise ValueError(f"it is longer than its {width} x {height} pixels")
+    return values
+
+
 def _encode_flo(flow: Array, warn: Warn) -> outputs.Content:
     header = _FLO_HEADER.pack(_FLO_TAG, flow.shape[1], flow.shape[0])
     return header, np.ascontiguousarray(_with_unknown(flow, _FLO_UNKNOWN), "<f4").data
@@ -51,11 +63,7 @@ def _decode_flo(file: BinaryIO) -> Array:
     tag, width, height = _FLO_HEADER.unpack(file.read(_FLO_HEADER.size).ljust(_FLO_HEADER.size, b"\0"))
     if tag != _FLO_TAG:
         raise ValueError("it does not begin with PIEH")
-    _require_room(width, height, _FLO_HEADER.size + 8 * width * height, file)
-    flow = np.fromfile(file, "<f4", 2 * width * height).reshape(height, width, 2)
-    if file.read(1):
-        raise ValueError(f"it is longer than its {width} x {height} pixels")
-    return flow
+    return _read_floats(file, "<f4", width, height, channels=2)
 
 
 def _encode_kitti(flow: Array, warn: Warn) -> outputs.Content:
@@ -82,6 +90,23 @@ def _decode_kitti(file: BinaryIO) -> Array:
     return np.where(stored[..., 2:3] > 0, (stored[..., :2].astype(np.float32) - _KITTI_ZERO) / _KITTI_STEPS, np.nan)
 
 
+def _encode_pfm(flow: Array, warn: Warn) -> outputs.Content:
+    """It is a colour image of u, v and zero, with its bottom row first. A negative scale means little-endian."""
+    height, width, _ = flow.shape
+    stored = np.zeros((height, width, 3), "<f4")
+    stored[::-1, :, :2] = _with_unknown(flow, np.nan)
+    return b"PF\n%d %d\n-1.0\n" % (width, height), stored.data
+
+
+def _decode_pfm(file: BinaryIO) -> Array:
+    """Pillow reads only grey PFM, and FFmpeg would divide the values by the scale, which FlyingThings3D ignores."""
+    if not (header := _PFM_HEADER.match(file.read(256))):
+        raise ValueError("it does not begin as a PFM of three channels does")
+    width, height, dtype = int(header[1]), int(header[2]), "<f4" if header[3] else ">f4"
+    file.seek(header.end())
+    return np.array(_read_floats(file, dtype, width, height, channels=3)[::-1, :, :2], np.float32, order="C")
+
+
 def _encode_npy(flow: Array, warn: Warn) -> outputs.Content:
     stored = np.ascontiguousarray(_with_unknown(flow, np.nan))
     np.lib.format.write_array_header_1_0(header := io.BytesIO(), np.lib.format.header_data_from_array_1_0(stored))
@@ -103,6 +128,7 @@ class _Format(NamedTuple):
 FORMATS = {
     ".flo": _Format(_encode_flo, _decode_flo),
     ".png": _Format(_encode_kitti, _decode_kitti),
+    ".pfm": _Format(_encode_pfm, _decode_pfm),
     ".npy": _Format(_encode_npy, _decode_npy),
 }
 
@@ -112,7 +138,7 @@ def format_of(path: Path) -> _Format:
 
 
 def read_flow(path: str | os.PathLike[str]) -> Array:
-    """Return the float32 (H, W, 2) flow in a `.flo`, KITTI `.png` or `.npy` file, with NaN where it is unknown.
+    """Return the float32 (H, W, 2) flow in a `.flo`, KITTI `.png`, `.pfm` or `.npy` file, with NaN where it is unknown.
 
     A missing or damaged file raises `ValueError`.
     """

@@ -15,7 +15,7 @@ HOLED = FLOW.copy()
 HOLED[1, 2] = np.nan
 
 
-@pytest.mark.parametrize("name", ["a.flo", "a.png", "a.npy", "A.FLO"])
+@pytest.mark.parametrize("name", ["a.flo", "a.png", "a.npy", "a.pfm", "A.FLO"])
 def test_round_trip(tmp_path, name):
     given = np.asfortranarray(FLOW, np.float64)
     given[1, 2, 0] = np.inf
@@ -39,6 +39,16 @@ def test_opencv_reads_ours_and_we_read_its(tmp_path):
     stored[0, :, 0] = 2  # hidden, but known
     cv2.imwrite(png, stored[::-1])
     np.testing.assert_array_equal(read_flow(png), HOLED[::-1])
+
+
+def test_pfm_is_flying_things(tmp_path):
+    """Its files have three channels and their bottom row first, as OpenCV takes them."""
+    write_flow(path := tmp_path / "a.pfm", HOLED)
+    np.testing.assert_array_equal(cv2.imread(str(path), cv2.IMREAD_UNCHANGED)[..., :0:-1], HOLED)
+    stored = np.dstack([FLOW, np.zeros((5, 7))])[::-1]
+    for header, dtype in ((b"PF\n7 5\n-1.000000\n", "<f4"), (b"PF\r\n7 5\r\n1.0\r\n", ">f4")):
+        path.write_bytes(header + stored.astype(dtype).tobytes())
+        np.testing.assert_array_equal(read_flow(path), FLOW, strict=True)
 
 
 def test_motion_past_kittis_range_is_unknown(tmp_path):
@@ -65,6 +75,10 @@ def _png_claiming(content, side):
         ("a.png", lambda content: content[:-60], "damaged"),
         ("a.png", lambda content: _png_claiming(content, 9000), "claims 9000"),
         ("a.png", lambda content: content[:24] + b"\x08" + content[25:], "16-bit"),
+        ("a.pfm", lambda content: content[:-1], "claims 7 x 5"),
+        ("a.pfm", lambda content: content + bytes(12), "is longer"),
+        ("a.pfm", lambda content: content.replace(b"7 5", b"99999 99999", 1), "claims 99999"),
+        ("a.pfm", lambda content: b"Pf" + content[2:], "three channels"),
         ("a.npy", lambda content: content[:-1], "damaged"),
         ("a.npy", lambda content: content.replace(b"(5, 7, 2), }      ", b"(9999, 9999, 2), }"), "damaged"),
         ("a.npy", lambda content: content.replace(b"(5, 7, 2)", b"(2, 5, 7)"), "np.moveaxis"),
