@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 PATH = click.Path(path_type=Path, readable=False)
 
+_OUT_OF_MEMORY = "the host is out of memory. Shrink the images, or give the process more"
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -42,7 +43,8 @@ def matching_files() -> Iterator[None]:
         try:
             yield
         except (ValueError, MemoryError) as error:
-            raise click.ClickException(printable(str(error))) from error
+            # Python's own MemoryError, and those of some libraries, have no text.
+            raise click.ClickException(printable(str(error) or _OUT_OF_MEMORY)) from error
 
 
 def printable(text: str) -> str:

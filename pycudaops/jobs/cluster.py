@@ -31,6 +31,8 @@ def _connect(address: str) -> Any:
     for name in ("distributed", "distributed.client"):  # They log faults that Dask recovers from, or that we report.
         logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
+        # A client that is made with a bad address hangs at exit, and then prints a traceback.
+        distributed.comm.resolve_address(address)
         return distributed.Client(address, timeout=_CONNECTING_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
         raise UnavailableError(
