@@ -1,5 +1,6 @@
 """Follows a run over many pairs, in this process or on a cluster, with a progress bar and a summary."""
 
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -11,8 +12,24 @@ from pycudaops.cli.common import printable, progress_bar, warn
 
 if TYPE_CHECKING:
     from pycudaops.jobs.batch import Job, Outcome
+    from pycudaops.jobs.ledger import Audit
 
 _INTERRUPTED = 130
+_MOST_NAMES = 5
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Give Ctrl-C the shell's usual status, where click would give 1."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise SystemExit(_INTERRUPTED) from None
+
+
+def _some(paths: Sequence[str]) -> str:
+    shown = ", ".join(printable(os.path.relpath(path)) for path in paths[:_MOST_NAMES])
+    return shown + (f" and {len(paths) - _MOST_NAMES} more" if len(paths) > _MOST_NAMES else "")
 
 
 class Tally:
@@ -21,6 +38,12 @@ class Tally:
     def __init__(self, verb: str, label: Callable[[int, int], str], merges_failures: bool = False) -> None:
         self._verb, self._label, self._merges_failures = verb, label, merges_failures
         self._finished: list[Outcome] = []
+        self.cuts: set[int] = set()  # The caller adds those of the pairs that are kept.
+        self.audit: Audit | None = None  # The caller sets it when the work is done.
+
+    @property
+    def has_failures(self) -> bool:
+        return any(outcome.failure for outcome in self._finished)
 
     def follow(
         self,
@@ -43,6 +66,8 @@ class Tally:
         with closing(outcomes), progress_bar() as progress:
             for outcome in progress.track(outcomes, total=len(pairs), description=description):
                 self._finished.append(outcome._replace(picture=None))
+                if outcome.is_cut:
+                    self.cuts.add(outcome.number)
                 for warning in outcome.warnings:
                     label = self._label(outcome.number, outcome.number)
                     progress.console.out(f"Warning: {label}: {printable(warning)}", highlight=False)
@@ -55,11 +80,9 @@ class Tally:
         start = time.perf_counter()
         try:
             yield
-        except KeyboardInterrupt:
-            raise SystemExit(_INTERRUPTED) from None
         finally:
             self._summarise(skipped, count - len(self._finished), time.perf_counter() - start)
-        raise SystemExit(int(any(outcome.failure for outcome in self._finished)))
+        raise SystemExit(int(self.has_failures or bool(self.audit and self.audit.changed)))
 
     def _failures(self) -> list[tuple[int, int, str]]:
         """Return the first and last numbers of each stretch of pairs that failed alike, and why."""
@@ -70,10 +93,14 @@ class Tally:
         return stretches
 
     def _summarise(self, skipped: int, left: int, seconds: float) -> None:
-        for number in sorted(outcome.number for outcome in self._finished if outcome.is_cut):
+        for number in sorted(self.cuts):
             click.echo(f"Cut: {self._label(number, number)}", err=True)
         for first, last, failure in self._failures():
             click.echo(f"Failed: {self._label(first, last)}: {printable(failure)}", err=True)
+        if self.audit and self.audit.changed and not self.has_failures:  # A failed pair's outputs are among them.
+            click.echo(f"Failed: something else changed {_some(self.audit.changed)} meanwhile. Run it again", err=True)
+        if self.audit and self.audit.unnamed:
+            click.echo(f"Left from earlier runs, and not named by this one: {_some(self.audit.unnamed)}", err=True)
         failed = sum(bool(outcome.failure) for outcome in self._finished)
         counts = (
             f"{len(self._finished) - failed} {self._verb} in {seconds:.1f} s, {skipped} already done, {failed} failed"

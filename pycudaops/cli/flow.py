@@ -1,17 +1,15 @@
 """`pycudaops flow`: dense flow for two images, or for each pair of frames in a video or a folder."""
 
 import re
-from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from pycudaops.cli.batches import Tally
-from pycudaops.cli.common import PATH, matching_files, say, warn
+from pycudaops.cli.batches import Tally, interruptible
+from pycudaops.cli.common import PATH, matching_files, progress_bar, say, warn
 
 if TYPE_CHECKING:
-    from pycudaops.files.frames import Clip, Frame
     from pycudaops.jobs.flow_job import FlowJob
     from pycudaops.jobs.flow_outputs import Wanted
 
@@ -46,23 +44,23 @@ def _flow_of_pair(job: "FlowJob", a: Path, b: Path, wanted: "Wanted", truth_path
     from pycudaops.jobs import flow_outputs
 
     (pair,) = flow_outputs.name_outputs([(Frame(1, a), Frame(2, b))], wanted, is_clip=False)
-    paths = [path for _, path in pair.outputs]
+    paths = [each.path for each in pair.outputs]
     flow_outputs.refuse_clashes(paths, inputs=[a, b, *filter(None, [truth_path])])
     with ThreadPoolExecutor() as pool:
         frames = next(job.read([pair], pool))()
     if (truth := read_flow(truth_path) if truth_path else None) is not None:
-        if truth.shape[:2] != frames[0].shape[1:3]:
+        if truth.shape[:2] != frames[0].pixels.shape[1:3]:
             raise ValueError(f"{truth_path} is {truth.shape[1]} x {truth.shape[0]}, but must have the size of {a}")
         if np.isnan(truth).all():
             raise ValueError(f"{truth_path} has no pixel whose flow is known")
     flow_outputs.make_room(paths)
 
-    products = job.compute(pair, frames, also=["forward", "forward_valid"])
-    outcome = job.write(pair, products)
+    products = job.compute(pair, frames, also=["forward", "forward_valid"])()
+    outcome = job.write(pair, fetch=lambda: products)
     for warning in outcome.warnings:
         warn(warning)
     if outcome.is_cut:
-        warn("this is a cut: the images are unrelated, so the flow is zero and nothing is valid. See --no-cuts")
+        warn("this is a cut: the images are unrelated, so the flow is unknown and nothing is valid. See --no-cuts")
     if truth is not None:
         say(
             "mean error {:.3f} px, {:.3f} within 1 px, {:.3f} within 3 px".format(
@@ -74,61 +72,35 @@ def _flow_of_pair(job: "FlowJob", a: Path, b: Path, wanted: "Wanted", truth_path
         say(f"mean motion {motion:.3f} px, {valid:.3f} valid. Name a file with -o to keep the flow")
 
 
-def _choose_pairs(source: Path, clip: "Clip", frames: _Range, step: int) -> "list[tuple[Frame, Frame]]":
-    first, last = frames
-    chosen = clip.frames[first - 1 : last]
-    if len(chosen) <= step:
-        raise ValueError(f"{source} has {len(clip.frames)} frames, among which --frames and --step leave no pair")
-    return list(zip(chosen, chosen[step:], strict=False))
-
-
+@interruptible()
 def _flow_of_clip(
     job: "FlowJob", source: Path, wanted: "Wanted", frames: _Range, step: int, overwrite: bool, scheduler: str | None
 ) -> None:
     from dataclasses import replace
 
-    from pycudaops.files import outputs
-    from pycudaops.files.clips import open_clip
-    from pycudaops.jobs import flow_outputs
-
-    films = [
-        flow_outputs.name_film(pattern, source) for product, pattern in wanted if flow_outputs.is_film(product, pattern)
-    ]
-    if films and scheduler is not None:
-        raise ValueError(f"{films[0]} is written in order by one process, so it cannot go with --scheduler")
-    clip = open_clip(source)
-    stills = [each for each in wanted if not flow_outputs.is_film(*each)]
-    listed = flow_outputs.name_outputs(_choose_pairs(source, clip, frames, step), stills, is_clip=True)
-    paths = [*films, *(path for pair in listed for _, path in pair.outputs)]
-    flow_outputs.refuse_clashes(paths, inputs={frame.path for frame in clip.frames}, folder=source)
-
-    missing = {path: None for path in paths if overwrite or not outputs.has_content(path)}
-    if film_path := next((path for path in films if path in missing), None):
-        from pycudaops.files.film import recording
-    flow_outputs.make_room(list(missing))
-    pairs = [pair._replace(outputs=[each for each in pair.outputs if each[1] in missing]) for pair in listed]
-    pairs = [
-        pair if scheduler is None else pair.absolute() for pair in pairs if pair.outputs or film_path or not wanted
-    ]
+    from pycudaops.jobs.clip_run import ClipRun
 
     def label(first: int, last: int) -> str:
         return f"frames {first} and {first + step}" if first == last else f"frames {first} to {last + step}"
 
+    with progress_bar() as progress:
+        progress.add_task("Counting frames", total=None)
+        run = ClipRun(job, source, wanted, *frames, step=step, overwrite=overwrite, on_cluster=scheduler is not None)
     tally = Tally("computed", label, merges_failures=True)
-    run_length = min(max(len(pairs) // _RUNS, _SHORTEST_RUN), _LONGEST_RUN)
-    with (
-        tally.summarised(len(pairs), skipped=len(listed) - len(pairs)),
-        recording(film_path, clip.rate) if film_path else nullcontext() as add_picture,
-    ):
-        tally.follow(replace(job, is_filmed=bool(film_path)), pairs, scheduler, "Flow", run_length, add_picture)
-        outputs.remove_drafts(paths)
+    tally.cuts |= run.kept_cuts
+    run_length = min(max(len(run.pairs) // _RUNS, _SHORTEST_RUN), _LONGEST_RUN)
+    with tally.summarised(len(run.pairs), skipped=run.kept_count):
+        with run.filming(cuts=tally.cuts, has_failed=lambda: tally.has_failures) as add_picture:
+            job = replace(job, is_filmed=add_picture is not None)
+            tally.follow(job, run.pairs, scheduler, "Flow", run_length, add_picture)
+        tally.audit = run.close()
 
 
 @click.command()
 @click.argument("a", type=PATH, metavar="A|VIDEO|FOLDER")
 @click.argument("b", type=PATH, required=False)
 @click.option(
-    "-o", "--output", "forward", multiple=True, metavar="PATTERN", help="The flow: .flo, KITTI's .png, or .npy."
+    "-o", "--output", "forward", multiple=True, metavar="PATTERN", help="The flow: .flo, KITTI's .png, .pfm or .npy."
 )
 @click.option("--backward", multiple=True, metavar="PATTERN", help="The flow from the second frame to the first.")
 @click.option(
@@ -149,10 +121,10 @@ def _flow_of_clip(
 @click.option(
     "--frames", type=_frame_range, metavar="FROM:TO", help="Use these frames, counted from 1, with both ends."
 )
-@click.option("--overwrite", is_flag=True, help="In a clip, also write the outputs that exist.")
+@click.option("--overwrite", is_flag=True, help="In a clip, replace every output, whatever it was made from.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run a clip on the workers of this Dask scheduler.")
 @click.option("--quality", type=click.Choice(["best", "fast"]), default="best", show_default=True)
-@click.option("--no-cuts", is_flag=True, help="Give flow between unrelated frames too, in place of zero.")
+@click.option("--no-cuts", is_flag=True, help="Give flow between unrelated frames too, in place of unknown.")
 @click.option("--device", type=click.Choice(["auto", "gpu", "cpu"]), default="auto", show_default=True)
 def flow(
     a: Path,
@@ -173,6 +145,9 @@ def flow(
 
     A PATTERN may hold {a} and {b}, the frames' numbers, with a format as in {a:06d}, and {name}, the stem of the first
     frame's file or of the video. -o may be repeated.
+
+    For two images, an output that exists is replaced, as cp does. A clip's outputs are kept if they are up to date, and
+    another job's are replaced only with --overwrite.
 
     Exits 1 on a bad file or name, a job too large for the memory or a pair that failed, 2 on a bad option, and 3 if the
     GPU, the scheduler or PyAV cannot be used.

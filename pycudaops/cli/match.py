@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from pycudaops.cli.batches import Tally
+from pycudaops.cli.batches import Tally, interruptible
 from pycudaops.cli.common import PATH, matching_files, warn
 
 if TYPE_CHECKING:
@@ -41,17 +41,24 @@ def _match_pair(matcher: "Matcher", a: Path, b: Path, paths: tuple[Path, ...]) -
         warn(warning)
 
 
+@interruptible()
 def _match_list(matcher: "Matcher", path: Path, overwrite: bool, scheduler: str | None) -> None:
-    from pycudaops.files import outputs
-    from pycudaops.jobs import pair_list
+    from pycudaops.files.records import Claim
+    from pycudaops.jobs import devices, pair_list
+    from pycudaops.jobs.ledger import Ledger, Making
     from pycudaops.jobs.match_job import MatchJob
 
-    listed = pair_list.read(path, warn)
-    pairs = [pair for pair in listed if overwrite or not pair.is_done]
+    listed, job, ledger, pairs = pair_list.read(path, warn), MatchJob(matcher), Ledger(overwrite), []
+    ledger.device, options = devices.expected(matcher.device, on_cluster=scheduler is not None), job.options
+    for pair in listed:
+        making = Making(sources=(pair.a, pair.b), options=options, named_by=path.name)
+        verdict = ledger.enter(pair.output.path, making, frames=ledger.digest([(pair.a, 0), (pair.b, 0)]))
+        if isinstance(verdict, Claim):
+            pairs.append(pair._replace(claim=verdict))
     tally = Tally("matched", label=lambda line, _: f"line {line}")
     with tally.summarised(len(pairs), skipped=len(listed) - len(pairs)):
-        tally.follow(MatchJob(matcher), pairs, scheduler, "Matching")
-        outputs.remove_drafts(pair.output.path for pair in listed)
+        tally.follow(job, pairs, scheduler, "Matching")
+        tally.audit = ledger.close()
 
 
 @click.command()
@@ -66,7 +73,7 @@ def _match_list(matcher: "Matcher", path: Path, overwrite: bool, scheduler: str 
     help="A .txt, .npz, .flo or .png file to write. May be repeated. Without it, the text goes to standard output.",
 )
 @click.option("--pairs", type=PATH, metavar="FILE", help="Match each line of this list: A, B and OUTPUT, between tabs.")
-@click.option("--overwrite", is_flag=True, help="With --pairs, also match the pairs whose output exists.")
+@click.option("--overwrite", is_flag=True, help="With --pairs, replace every output, whatever it was made from.")
 @click.option("--scheduler", metavar="ADDRESS", help="With --pairs, run on the workers of this Dask scheduler.")
 @click.option(
     "--downscale",
@@ -90,6 +97,9 @@ def match(
     **settings: Any,
 ) -> None:
     """Match image A to image B, or each pair in a list.
+
+    For two images, an output that exists is replaced, as cp does. A list's outputs are kept if they are up to date, and
+    another job's are replaced only with --overwrite.
 
     Exits 1 on a bad file, a job too large for the memory or a pair that failed, 2 on a bad option, and 3 if the GPU or
     the scheduler cannot be used.

@@ -3,6 +3,7 @@
 A writer holds a lock on its draft, which ends with its process. That is how an abandoned draft is told from a live one.
 """
 
+import glob
 import hashlib
 import os
 import secrets
@@ -33,6 +34,15 @@ def _inherit(file: BinaryIO, path: Path) -> None:
             os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
 
 
+def lock(file: BinaryIO) -> bool:
+    """Wait for the file's lock, which lasts until it is closed. Return False if the file system has no locks."""
+    if sys.platform != "win32":
+        with suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_EX)
+            return True
+    return False
+
+
 @contextmanager
 def draft_beside(path: Path) -> Iterator[BinaryIO]:
     """Give a new, open file that no other writer has. If the block does not rename it, it is removed."""
@@ -40,9 +50,8 @@ def draft_beside(path: Path) -> Iterator[BinaryIO]:
         draft = path.with_name(f"{_stem(path.name)}-{secrets.token_hex(8)}.partial")
         try:
             with draft.open("xb") as file:
+                lock(file)  # Where there are no locks, no draft is ever taken for abandoned.
                 if sys.platform != "win32":
-                    with suppress(OSError):  # Where there are no locks, no draft is ever taken for abandoned.
-                        fcntl.flock(file, fcntl.LOCK_EX)
                     _inherit(file, path)
                 if draft.exists():  # It may have been removed just before the lock was taken.
                     yield file
@@ -67,14 +76,14 @@ def draft_of(path: Path) -> Iterator[BinaryIO]:
         publish(draft, path)
 
 
-def remove_abandoned(paths: Iterable[str]) -> None:
-    """Remove the drafts of `paths` whose writers have died."""
-    stems = {(folder, _stem(name)) for folder, name in map(os.path.split, paths)}
-    for folder in {folder for folder, _ in stems}:
-        for draft in Path(folder).glob(".pycudaops-*.partial"):
-            if (folder, draft.name.rpartition("-")[0]) in stems:
-                with suppress(OSError):
-                    _remove_unless_held(draft)
+def remove_abandoned(folder: str, names: Iterable[str]) -> None:
+    """Remove the drafts of the files with these `names`, if their writers have died."""
+    found = glob.glob(".pycudaops-*.partial", root_dir=folder)
+    stems = set(map(_stem, names)) if found else ()
+    for name in found:
+        if name.rpartition("-")[0] in stems:
+            with suppress(OSError):
+                _remove_unless_held(Path(folder, name))
 
 
 def _remove_unless_held(draft: Path) -> None:

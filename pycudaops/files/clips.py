@@ -1,66 +1,49 @@
-"""Lists and reads the frames of a clip, whether it is a video or a folder of images."""
+"""Lists and reads the frames of a clip, whether it is a video, a stack of pages or a folder of images."""
 
-import os
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, Future
 from pathlib import Path
 
 from pycudaops.core.elements import Array
+from pycudaops.files import folders, stacks
 from pycudaops.files.frames import Clip, Frame
-from pycudaops.files.images import SUFFIXES, read_image
+from pycudaops.files.images import read_image
 from pycudaops.files.refusals import unreadable
 
-_LONGEST_SHARED_STEP = 16
 
+def open_clip(path: Path, first: int = 1, last: int | None = None, for_seeking: bool = False) -> Clip:
+    """List the frames. A source that has no pair of them raises a one-line `ValueError`.
 
-def _natural_order(path: Path) -> tuple[list[str | int], str]:
-    parts = re.split(r"(\d+)", path.stem.casefold())
-    return [int(part) if i % 2 else part for i, part in enumerate(parts)], path.name
-
-
-def is_frame_name(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES and not path.name.startswith(".")
-
-
-def open_clip(path: Path) -> Clip:
-    """List the frames of a folder or a video. One that has no pair of them raises a one-line `ValueError`."""
+    `first` and `last` are the frames that will be used, and a video is listed little further than that. With
+    `for_seeking`, those frames of a video get the landmarks that let a reader start in the middle.
+    """
     try:
-        if not path.is_dir():
-            if not path.is_file() and path.stat():
-                raise ValueError(f"{path} is a pipe or a device, but a video is read more than once. Save it first")
+        if path.is_dir():
+            return folders.list_frames(path)
+        if not path.is_file() and path.stat():
+            raise ValueError(f"{path} is a pipe or a device, but a video is read more than once. Save it first")
+        if not (clip := stacks.list_frames(path)):
             from pycudaops.files import video_index
 
-            return video_index.list_frames(path)
-        images = sorted(
-            (each for each in path.iterdir() if is_frame_name(each) and not os.path.isdir(each)), key=_natural_order
-        )
+            clip = video_index.list_frames(path, first, last, for_seeking)
     except OSError as error:
         raise unreadable(path, error.strerror) from None
-    if len(images) < 2:
-        raise ValueError(f"{path} holds {'one image' if images else 'no images'}, but flow needs two")
-    return Clip([Frame(number, image) for number, image in enumerate(images, 1)])
+    if len(clip.frames) < 2:
+        held = "one frame" if clip.frames else "no frames"
+        raise ValueError(f"{path} has {held}. Give a video, a folder of images, or two images")
+    return clip
 
 
-def read_frames(frames: Sequence[Frame], pool: Executor) -> Iterable[Future[Array]]:
+def read_frames(frames: Sequence[Frame], pool: Executor) -> Iterator[Future[Array]]:
     """Start to read each of a clip's `frames`, which are in order, when it is asked for."""
-    if not frames or frames[0].place is None:
-        return (pool.submit(read_image, frame.path) for frame in frames)
-    from pycudaops.files import video
-
-    return video.read_frames(frames, pool)
-
-
-def read_pairs(pairs: Sequence[tuple[Frame, Frame]], pool: Executor) -> Iterator[tuple[Future[Array], Future[Array]]]:
-    """A frame that two pairs share is read once, unless too many frames would be held until its second use."""
-    if pairs and pairs[0][1].number - pairs[0][0].number > _LONGEST_SHARED_STEP:
-        yield from zip(*(read_frames(side, pool) for side in zip(*pairs, strict=True)), strict=True)
+    if not frames or not (reader := frames[0].reader):
+        yield from (pool.submit(read_image, frame.path) for frame in frames)
         return
-    frames = sorted({frame for pair in pairs for frame in pair}, key=lambda frame: frame.number)
-    unread, held = zip(frames, read_frames(frames, pool), strict=True), dict[Frame, Future[Array]]()
-    for a, b in pairs:
-        while b not in held:
-            frame, reading = next(unread)
-            held[frame] = reading
-        yield held[a], held[b]
-        held = {frame: reading for frame, reading in held.items() if frame.number > a.number}
+    started = 0
+    try:
+        for pixels in reader(frames):
+            started += 1
+            yield pool.submit(pixels)
+    except (ValueError, MemoryError) as error:
+        (failed := Future[Array]()).set_exception(error)
+        yield from [failed] * (len(frames) - started)

@@ -4,24 +4,27 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from fractions import Fraction
+from math import ceil
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pycudaops.core.cores import core_count
-from pycudaops.core.drafts import draft_beside, publish
+from pycudaops.core.drafts import draft_beside
 from pycudaops.core.elements import Array
 from pycudaops.core.extras import needs_extra
 from pycudaops.files import outputs
+from pycudaops.files.records import Claim
 
 with needs_extra("video", "A video"):
     import av
 
 _PIXEL_FORMAT = "yuv420p"  # which every player shows. It needs even sides.
-_BT709, _LIMITED_RANGE = 1, 1  # of AVColorSpace and AVColorRange
+_BT709, _LIMITED_RANGE = 1, 1  # FFmpeg's numbers for that matrix, primaries and transfer, and for that range
 # Without cpu-independent, x264's AVX-512 code gives other bytes for the same pictures from run to run.
 _X264_OPTIONS = {"preset": "veryfast", "crf": "18", "x264-params": "cpu-independent=1"}
+_NTSC_DENOMINATOR = 1001  # as in 30000/1001
 _MOST_THREADS = 8  # Each holds frames of its own.
 
 
@@ -36,8 +39,10 @@ def prepare(picture: Array) -> Any:
 class _Film:
     """It has the size of its first picture."""
 
-    def __init__(self, container: Any, rate: Fraction) -> None:
-        self._container, self._rate = container, rate.limit_denominator(65535)
+    def __init__(self, container: Any, rate: Fraction, pixel_aspect: Fraction) -> None:
+        self._container, self._pixel_aspect = container, pixel_aspect
+        # The rate's numerator becomes the file's ticks a second, so it is kept small. A slow rate needs more digits.
+        self._rate = rate.limit_denominator(_NTSC_DENOMINATOR * ceil(1 / rate))
         self._stream: Any = None
         self._added = self._encoded = 0
 
@@ -56,7 +61,9 @@ class _Film:
     def _start(self, width: int, height: int) -> None:
         self._stream = stream = self._container.add_stream("libx264", self._rate, options=_X264_OPTIONS)
         stream.width, stream.height, stream.pix_fmt = width, height, _PIXEL_FORMAT
-        stream.codec_context.colorspace, stream.codec_context.color_range = _BT709, _LIMITED_RANGE
+        codec = stream.codec_context
+        codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
+        codec.color_range, codec.sample_aspect_ratio = _LIMITED_RANGE, self._pixel_aspect
         stream.thread_type, stream.thread_count = "FRAME", min(core_count(), _MOST_THREADS)
 
     def finish(self) -> bool:
@@ -68,18 +75,22 @@ class _Film:
 
 
 @contextmanager
-def recording(path: Path, rate: Fraction) -> Iterator[Callable[[Any], None]]:
-    """Give a film's `add`. It replaces `path` if the block ends well. A failure raises a one-line `ValueError`."""
-    target = Path(os.path.realpath(path))
+def recording(
+    path: Path, rate: Fraction, pixel_aspect: Fraction = Fraction(1), claim: Callable[[], Claim] | None = None
+) -> Iterator[Callable[[Any], None]]:
+    """Give a film's `add`. It replaces `path` if the block ends well. A failure raises a one-line `ValueError`.
+
+    `claim` is called at the end, when it is known how the pairs went.
+    """
     try:
-        with draft_beside(target) as draft:
+        with draft_beside(Path(os.path.realpath(path))) as draft:
             container = av.open(f"file:{draft.name}", "w", format="mp4")
             try:
-                film = _Film(container, rate)
+                film = _Film(container, rate, pixel_aspect)
                 yield film.add
                 if film.finish():
                     os.fsync(draft)
-                    publish(draft, target)
+                    outputs.give_name(draft, path, claim() if claim else None)
             finally:
                 with suppress(av.FFmpegError):
                     container.close()

@@ -1,19 +1,28 @@
-"""The frames of a clip, which is a video, a folder of images, or two images."""
+"""The frames of a clip, which is a video, a stack of pages, a folder of images, or two images."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
 
+from pycudaops.core.elements import Array
+
 DEFAULT_RATE = Fraction(25)  # frames a second where the source has none, as in FFmpeg
 
+FrameReader = Callable[[Sequence["Frame"]], Iterator[Callable[[], Array]]]
+"""Goes through some frames of one file, in order. For each it gives a function that any thread may call for its pixels.
 
-class Place(NamedTuple):
-    """Where a frame is in a video."""
+It pickles, to go to a cluster. It raises `ValueError` if it cannot go on.
+"""
 
-    stamp: int  # its presentation time, or with no `key` how many frames the decoder gives before it
-    key: int | None  # the time of the keyframe that decoding can start from
-    fault: str = ""  # why it cannot be read, if that is already known
+
+class Landmark(NamedTuple):
+    """How to reach a frame of a video by seeking, and how to know that it is the frame that playing gives."""
+
+    keyframe_time: int  # where to seek to, in the stream's units
+    time: int  # the frame's own presentation time
+    checksum: int  # of its decoded samples
 
 
 class Frame(NamedTuple):
@@ -21,12 +30,27 @@ class Frame(NamedTuple):
 
     number: int  # from 1
     path: Path
-    place: Place | None = None  # None for an image
+    reader: FrameReader | None = None  # None if the file is one image
+    landmark: Landmark | None = None
 
     def __str__(self) -> str:
-        return f"frame {self.number} of {self.path}" if self.place else str(self.path)
+        return f"frame {self.number} of {self.path}" if self.reader else str(self.path)
 
 
-class Clip(NamedTuple):
+@dataclass(frozen=True)
+class Clip:
     frames: Sequence[Frame]
+    faults: Mapping[int, str] = field(default_factory=dict)
+    """Why a frame cannot be used, by its number."""
+    gaps: Mapping[int, str] = field(default_factory=dict)
+    """Where frames are lost, by the number of the frame after them."""
     rate: Fraction = DEFAULT_RATE
+    pixel_aspect: Fraction = Fraction(1)
+    is_playlist: bool = False
+    """Whether the frames are really in other files, so that the file's size and time say nothing about them."""
+
+    def fault_of_pair(self, a: Frame, b: Frame) -> str:
+        """Return why there can be no flow from `a` to `b`, or an empty string."""
+        between = range(a.number + 1, b.number + 1) if self.gaps else ()
+        gap = next((self.gaps[number] for number in between if number in self.gaps), "")
+        return self.faults.get(a.number) or self.faults.get(b.number) or gap

@@ -4,11 +4,14 @@ import errno
 import os
 import stat
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
+from typing import BinaryIO
 
-from pycudaops.core.drafts import draft_beside, publish, remove_abandoned
+from pycudaops.core.drafts import draft_beside, publish
+from pycudaops.files import records
 
 STANDARD_STREAM = Path("-")
 
@@ -35,8 +38,17 @@ def is_stream(path: Path) -> bool:
     return is_special or path == STANDARD_STREAM or descriptor_named(path) is not None
 
 
-def has_content(path: Path) -> bool:
-    return os.path.isfile(path) and os.path.getsize(path) > 0
+def real_path_finder() -> Callable[[Path], str]:
+    """Return an `os.path.realpath` that resolves each folder only once, since a run may name millions of files."""
+    real_folder = cache(os.path.realpath)
+
+    def real_path(path: Path) -> str:
+        folder, name = os.path.split(path)
+        if name in ("", "..") or os.path.islink(path):
+            return os.path.realpath(path)
+        return os.path.join(real_folder(folder), name)
+
+    return real_path
 
 
 def known_suffix(path: Path, suffixes: Collection[str]) -> str:
@@ -96,7 +108,16 @@ def failure(path: Path, reason: str | None) -> ValueError:
     return ValueError(f"{name} cannot be written ({reason}). Make room, or choose another")
 
 
-def write(contents: Mapping[Path, Content]) -> None:
+def give_name(draft: BinaryIO, path: Path, claim: records.Claim | None) -> None:
+    """Put a draft that is on the disk in the place of `path`. With a claim, it goes on the record too."""
+    target = Path(os.path.realpath(path))
+    if claim:
+        records.publish(draft, target, claim)
+    else:
+        publish(draft, target)
+
+
+def write(contents: Mapping[Path, Content], claims: Mapping[Path, records.Claim] | None = None) -> None:
     """No file takes its name until all are whole and on the disk. A failure raises `ValueError` with one line."""
     try:
         with ExitStack() as cleanup:
@@ -109,13 +130,9 @@ def write(contents: Mapping[Path, Content]) -> None:
             for path in (path for path in contents if path not in drafts):
                 _write_stream(path, b"".join(_parts(contents[path])))
             for path, draft in drafts.items():
-                publish(draft, Path(os.path.realpath(path)))
+                give_name(draft, path, claims[path] if claims else None)
     except BrokenPipeError:
         raise  # The reader wants no more, as with `| head`.
     except OSError as error:
-        raise failure(path, error.strerror) from None
-
-
-def remove_drafts(paths: Iterable[Path]) -> None:
-    """Remove what killed processes left of these outputs."""
-    remove_abandoned(map(os.path.realpath, paths))
+        is_record = os.path.basename(error.filename or "") == records.NAME
+        raise failure(Path(error.filename) if is_record else path, error.strerror) from None

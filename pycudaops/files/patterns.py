@@ -1,5 +1,7 @@
 """Names of outputs with placeholders, such as `flow/{a:06d}.flo`. Nothing in them is evaluated."""
 
+import glob
+import os
 import re
 from pathlib import Path
 from string import Formatter
@@ -28,3 +30,16 @@ class Pattern:
 
     def fill(self, a: int, b: int, name: str) -> Path:
         return Path(self.text.format(a=a, b=b, name=name))
+
+    def file_name(self, video_name: str | None) -> str:
+        """Return the last part of the pattern, with a video's name filled in."""
+        last = Path(self.text).name
+        return last if video_name is None else last.replace("{name}", video_name)
+
+    def existing_folders(self, video_name: str | None) -> list[str]:
+        """Return the folders in which this pattern may have named files, for any frames."""
+        wildcards = ""
+        for text, field, _, _ in Formatter().parse(os.path.dirname(self.text) or "."):
+            is_fixed = field == "name" and video_name is not None
+            wildcards += glob.escape(text) + (glob.escape(video_name or "") if is_fixed else "*" if field else "")
+        return glob.glob(wildcards + os.sep)

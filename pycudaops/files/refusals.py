@@ -17,7 +17,6 @@ _OTHER_FORMATS = {
     "a colour PFM": rb"PF\s",
     "a PAM image": rb"P7\s",
     "a JPEG XL image": rb"\xff\x0a|.{4}JXL ",
-    "an OpenEXR image": rb"v/1\x01",
     "a Radiance HDR image": rb"#\?(RADIANCE|RGBE)",
     "a Photoshop document": rb"8BPS",
     "a FITS file": rb"SIMPLE  =",
@@ -30,6 +29,10 @@ _OTHER_FORMATS = {
 
 class UnreadableFormat(Exception):
     """Its text says what the file is."""
+
+
+class NotOneImage(Exception):
+    """Its text says what the file is, with its number of pages or frames."""
 
 
 class TooLarge(Exception):

@@ -1,30 +1,33 @@
-"""Decodes a video's frames with PyAV."""
+"""Plays a video with PyAV. Frame n is the nth that FFmpeg's decoder gives, counted from the start of the file."""
 
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import suppress
-from itertools import chain, dropwhile
-from math import inf
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from pycudaops.core.cores import core_count
 from pycudaops.core.elements import Array
 from pycudaops.core.extras import needs_extra
 from pycudaops.files.frames import Frame
 from pycudaops.files.refusals import unreadable
+from pycudaops.files.video_pixels import Framing, checksum
 from pycudaops.images.pictures import MAX_PIXELS
 
 with needs_extra("video", "A video"):
     import av
-    from av.sidedata.sidedata import SideDataContainer
 
 _TEXT_CODECS = ("ansi", "bintext", "xbin", "idf")  # FFmpeg takes text files for films of a terminal.
+_READING_THREADS = 6  # These keep ahead of the flow on a GPU. Each holds frames of its own.
 
 
-def open_video(path: Path) -> tuple[Any, Any]:
-    """Return the container and its video stream, or raise a one-line `ValueError`."""
+def open_video(path: Path, threads: int, is_strict: bool = False) -> tuple[Any, Any]:
+    """Return the container and its video stream, or raise a one-line `ValueError`.
+
+    A strict decoder raises an error at damage which FFmpeg would otherwise patch up or step over.
+    """
     not_video = ValueError(f"{path} is not a video, or is damaged. Give a video, a folder of images, or two images")
     try:
         # The prefix and the option keep FFmpeg from reading the name as a URL or as a pattern.
@@ -37,91 +40,82 @@ def open_video(path: Path) -> tuple[Any, Any]:
     if not isinstance(stream, av.VideoStream) or stream.codec_context is None or stream.name in _TEXT_CODECS:
         container.close()
         raise not_video
-    # A broken frame is an error, and is not patched up. PyAV's default threads, by slices, give it at its own packet.
-    stream.codec_context.options = {"err_detect": "explode", "max_pixels": str(MAX_PIXELS)}
+    stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)} | (
+        {"err_detect": "crccheck+explode"} if is_strict else {}
+    )
+    stream.codec_context.thread_type, stream.codec_context.thread_count = "AUTO", min(threads, core_count())
     return container, stream
 
 
-def packets(container: Any, *streams: Any) -> Iterator[Any]:
+def packets(container: Any, *streams: Any, on_error: Callable[[], None] = lambda: None) -> Iterator[Any]:
     """Give the packets that hold data, up to the end or to what cannot be parsed."""
     try:
         yield from (packet for packet in container.demux(*streams) if packet.size)
     except av.FFmpegError:
+        on_error()
+    except IndexError:  # PyAV may raise this after the last packet, if a new stream has appeared in mid-file.
         return
 
 
-def decode(stream: Any, some_packets: Iterator[Any]) -> Iterator[Any]:
-    """Give the frames in the order in which they are shown, and None where the decoder fails."""
-    for packet in chain(some_packets, [None]):
-        try:
-            yield from stream.decode(packet)
-        except av.FFmpegError:
-            yield None
+@contextmanager
+def logged(level: int, of_this_thread: bool = False) -> Iterator[list[tuple[int, str, str]]]:
+    """Collect FFmpeg's log, by default from a decoder's threads too. Each item is a level, a source and a message."""
+    earlier_level, skips = av.logging.get_level(), av.logging.get_skip_repeated()
+    av.logging.set_level(level)
+    av.logging.set_skip_repeated(False)
+    try:
+        with av.logging.Capture(local=of_this_thread) as log:
+            yield log
+    finally:
+        av.logging.set_level(earlier_level)
+        av.logging.set_skip_repeated(skips)
 
 
-def _packets_from(container: Any, stream: Any, key: int) -> Iterator[Any] | None:
-    """Skip to the keyframe at time `key`. Return None if it is behind."""
-    ahead = dropwhile(lambda packet: not packet.is_keyframe or packet.pts < key, packets(container, stream))
-    first = next(ahead, None)
-    return chain([first], ahead) if first is not None and first.pts == key else None
-
-
-def _stamped_frames(path: Path, key: int | None, seek: bool = True) -> Iterator[tuple[int, Any]]:
-    """Give the frames from the keyframe at time `key`, or from the start, each with its `Place.stamp`."""
-    container, stream = open_video(path)
+def _play(path: Path, threads: int, from_time: int | None = None) -> Iterator[Any]:
+    """Give the decoded frames. Like FFmpeg, go on after a packet that the decoder refuses."""
+    container, stream = open_video(path, threads)
     with container:
-        if key is None:
-            yield from enumerate(filter(None, decode(stream, packets(container, stream))))
-            return
-        if seek:
+        if from_time is not None:
+            with suppress(av.FFmpegError):  # What comes of a seek is checked in any case.
+                container.seek(from_time, stream=stream)
+        for packet in chain(packets(container, stream), [None]):
             with suppress(av.FFmpegError):
-                container.seek(key, stream=stream)
-        if ahead := _packets_from(container, stream, key):
-            yield from ((frame.pts, frame) for frame in filter(None, decode(stream, ahead)))
-        elif seek:  # The file's own index is missing or wrong.
-            yield from _stamped_frames(path, key, seek=False)
+                yield from stream.decode(packet)
 
 
-class _Decoder:
-    """Decodes forwards, and seeks where that skips frames. One thread uses it."""
-
-    def __init__(self) -> None:
-        self._ahead: Iterator[tuple[int, Any]] | None = None
-        self._stamp, self._decoded, self._number = -inf, None, 0
-
-    def decode(self, frame: Frame) -> Any:
-        assert frame.place
-        stamp, key, fault = frame.place
-        if fault:
-            raise ValueError(f"{frame.path} {fault}")
-        if self._ahead is None or (key is not None and key > self._stamp and frame.number > self._number + 1):
-            self._ahead, self._stamp = _stamped_frames(frame.path, key), -inf
-        self._number = frame.number
-        while self._stamp < stamp:
-            self._stamp, self._decoded = next(self._ahead, (inf, None))
-        if self._stamp != stamp or self._decoded is None or self._decoded.is_corrupt:
-            raise ValueError(f"{frame} is broken, and those up to the next keyframe may show its damage")
-        return self._decoded
+def _pick(played: Iterable[Any], frames: Sequence[Frame], first_number: int) -> Iterator[tuple[Frame, Any]]:
+    """Give each of `frames` with its decoded picture, from a stream that begins at frame `first_number`."""
+    wanted = {frame.number: frame for frame in frames}
+    numbers = range(first_number, max(wanted, default=0) + 1)
+    return ((wanted[number], decoded) for number, decoded in zip(numbers, played, strict=False) if number in wanted)
 
 
-def _pixels(decoding: Future[Any]) -> Array:
-    """Return RGB, with 16 bits if the video has more than 8, and turned or mirrored as its display matrix says."""
-    frame = decoding.result()
-    is_deep = any(component.bits > 8 for component in frame.format.components)
-    pixels: Array = frame.to_ndarray(format="rgb48le" if is_deep else "rgb24", threads=1)
-    # `frame.side_data` would keep a new container that refers to the frame, and leave both to the cycle collector.
-    if matrix := SideDataContainer(frame).get("DISPLAYMATRIX"):  # type: ignore[call-arg]
-        # The stored (x, y) is shown at (x * xx + y * yx, x * xy + y * yy).
-        (xx, xy), (yx, yy) = np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2]
-        if abs(xy) > abs(xx):
-            pixels, xx, yy = pixels.swapaxes(0, 1), yx, xy
-        pixels = pixels[:: -1 if yy < 0 else 1, :: -1 if xx < 0 else 1]
-    return np.ascontiguousarray(pixels)
+@dataclass(frozen=True)
+class VideoReader:
+    """A `FrameReader`."""
 
+    framing: Framing
+    is_damaged: bool
+    """Threads recover from damage in their own ways, and would not count the frames as the index did."""
 
-def read_frames(frames: Sequence[Frame], pool: Executor) -> Iterator[Future[Array]]:
-    """One thread decodes in order, and `pool` converts to RGB."""
-    decoder = _Decoder()
-    with ThreadPoolExecutor(1) as in_order:
-        for frame in frames:
-            yield pool.submit(_pixels, in_order.submit(decoder.decode, frame))
+    def __call__(self, frames: Sequence[Frame]) -> Iterator[Callable[[], Array]]:
+        for frame, decoded in self._decoded(frames, threads=1 if self.is_damaged else _READING_THREADS):
+            yield partial(self.framing.pixels, decoded, name=frame.path)
+
+    def _decoded(self, frames: Sequence[Frame], threads: int) -> Iterator[tuple[Frame, Any]]:
+        path, given = frames[0].path, 0
+        if start := frames[0].landmark:
+            # A keyframe is not always a place where a fresh decoder can start, and an index or a time may be wrong. So
+            # seeking serves only for as long as it gives the very pictures that playing gave.
+            played = islice(_play(path, threads, from_time=start.keyframe_time), frames[-1].number)
+            sought = dropwhile(lambda decoded: decoded.pts != start.time, played)
+            for frame, decoded in _pick(sought, frames, first_number=frames[0].number):
+                if not frame.landmark or checksum(decoded) != frame.landmark.checksum:
+                    break
+                given += 1
+                yield frame, decoded
+        for frame, decoded in _pick(_play(path, threads), frames[given:], first_number=1):
+            given += 1
+            yield frame, decoded
+        if given < len(frames):
+            raise ValueError(f"{path} has changed since its frames were counted. Run it again")

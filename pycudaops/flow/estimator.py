@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import pairwise
 from math import prod
 from typing import Any, NamedTuple
 
@@ -57,6 +56,12 @@ class _Image(NamedTuple):
     library: ArrayLibrary
 
 
+class DescribedFrame(NamedTuple):
+    packed: Any  # the result of `DescribeFrame`
+    image: _Image  # without its array
+    device: Device | None  # where a host image was sent, if anywhere
+
+
 class _Ops(NamedTuple):
     estimate: Estimate
     describe: DescribeFrame
@@ -88,35 +93,33 @@ class Flow(Hyperparameters):
 
     def estimate(self, a: Any, b: Any) -> Motion:
         """`a` and `b` have one shape: a grey image, an image with 1 to 4 channels, or a batch of those."""
-        results, first, device = self._estimate(a, b, names=("a", "b"))
-        with self._advising(first):
-            return self._motion(results, first, device)
-
-    def _estimate(self, a: Any, b: Any, names: tuple[str, str]) -> tuple[tuple[Any, ...], _Image, Device | None]:
-        """Leave the results on the device that host images were sent to, if any. The command fetches only some."""
-        first = self._checked(names[0], a)
-        second = self._checked(names[1], b, like=(names[0], first))
+        first = self._checked("a", a)
+        second = self._checked("b", b, like=("a", first))
         device, ops = self._place(first), self._ops(first.shape)
         with self._advising(first):
-            return ops.estimate(*(self._sent(image, device) for image in (first, second))), first, device
+            return self._motion(ops.estimate(*(self._sent(image, device) for image in (first, second))), first, device)
 
     def over(self, frames: Iterable[Any]) -> Iterator[Motion]:
         """Give the motion from each frame to the next. A frame is described once, and may be reused after that."""
+        earlier = None
+        for number, frame in enumerate(frames):
+            later = self._describe(f"frame {number}", frame, like=earlier and ("frame 0", earlier))
+            if earlier:
+                yield self._motion(self._compare(earlier, later), later.image, later.device)
+            earlier = later
 
-        def described() -> Iterator[tuple[Any, _Image, Device | None]]:
-            first = device = None
-            for number, frame in enumerate(frames):
-                image = self._checked(f"frame {number}", frame, like=first and ("frame 0", first))
-                if first is None:
-                    first, device = image._replace(array=None), self._place(image)
-                with self._advising(first):
-                    packed = self._ops(first.shape).describe(self._sent(image, device))
-                yield packed, first, device
+    def _describe(self, name: str, frame: Any, like: tuple[str, DescribedFrame] | None = None) -> DescribedFrame:
+        """`like` names a frame that this one will be compared with, so the room for the work has been checked."""
+        image = self._checked(name, frame, like=like and (like[0], like[1].image))
+        device = like[1].device if like else self._place(image)
+        with self._advising(image):
+            packed = self._ops(image.shape).describe(self._sent(image, device))
+        return DescribedFrame(packed, image._replace(array=None), device)
 
-        for (a, first, device), (b, _, _) in pairwise(described()):
-            with self._advising(first):
-                motion = self._motion(self._ops(first.shape).compare(a, b), first, device)
-            yield motion
+    def _compare(self, a: DescribedFrame, b: DescribedFrame) -> tuple[Any, ...]:
+        """Return the fields of `Motion`, and leave them on the device, if any. The command fetches only some."""
+        with self._advising(a.image):
+            return tuple(self._ops(a.image.shape).compare(a.packed, b.packed))
 
     def _checked(self, name: str, given: Any, like: tuple[str, _Image] | None = None) -> _Image:
         with arguments_of("Flow"):

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from pycudaops.files import outputs
-from pycudaops.files.clips import is_frame_name
+from pycudaops.files.folders import is_frame_name
 from pycudaops.files.frames import Frame
 from pycudaops.files.patterns import Pattern
-from pycudaops.jobs.flow_job import SUFFIXES, FramePair
+from pycudaops.jobs.flow_job import SUFFIXES, FramePair, ProductFile
 
 FILM_SUFFIX = ".mp4"
 
@@ -21,7 +21,7 @@ def is_film(product: str, pattern: Pattern) -> bool:
 
 
 def name_outputs(frames: Sequence[tuple[Frame, Frame]], wanted: Wanted, is_clip: bool) -> list[FramePair]:
-    varying = {"a", "b"} if frames[0][0].place else {"a", "b", "name"}
+    varying = {"a", "b"} if frames[0][0].reader else {"a", "b", "name"}
     for product, pattern in wanted:
         if pattern.suffix not in SUFFIXES[product]:
             suffixes = [*SUFFIXES[product], *[FILM_SUFFIX] * (is_clip and product == "picture")]
@@ -29,7 +29,9 @@ def name_outputs(frames: Sequence[tuple[Frame, Frame]], wanted: Wanted, is_clip:
         if is_clip and not pattern.placeholders & varying:
             raise ValueError(f"{pattern} would name every pair's file alike. Put {{a}} in it, for the frame's number")
     return [
-        FramePair(a, b, [(product, pattern.fill(a.number, b.number, a.path.stem)) for product, pattern in wanted])
+        FramePair(
+            a, b, [ProductFile(product, pattern.fill(a.number, b.number, a.path.stem)) for product, pattern in wanted]
+        )
         for a, b in frames
     ]
 
@@ -37,25 +39,32 @@ def name_outputs(frames: Sequence[tuple[Frame, Frame]], wanted: Wanted, is_clip:
 def name_film(pattern: Pattern, source: Path) -> Path:
     if pattern.placeholders - {"name"}:
         raise ValueError(f"{pattern} is one film of all the pairs, so its name cannot hold {{a}} or {{b}}")
-    return pattern.fill(0, 0, name=Path(os.path.abspath(source)).stem)
+    if outputs.is_stream(path := pattern.fill(0, 0, name=Path(os.path.abspath(source)).stem)):
+        raise ValueError(f"{path} is a pipe or a device, but a film's start is written last. Name a file")
+    return path
 
 
 def refuse_clashes(paths: Iterable[Path], inputs: Iterable[Path], folder: Path | None = None) -> None:
     """`folder` is the clip, if it is one."""
-    read, written = set(map(os.path.realpath, inputs)), set[str]()
+    real_path = outputs.real_path_finder()
+    read, written = set(map(real_path, inputs)), set[str]()
     frames_folder = folder and os.path.realpath(folder)
     for path in paths:
-        if (target := os.path.realpath(path)) in read:
+        if (target := real_path(path)) in read:
             raise ValueError(f"{path} is both an input and an output. Choose another name for the output")
         if target in written:
             raise ValueError(f"two outputs are named {path}. Give each its own name")
-        if os.path.dirname(target) == frames_folder and is_frame_name(path):
+        if frames_folder and os.path.dirname(target) == frames_folder and is_frame_name(os.path.basename(target)):
             raise ValueError(f"{path} would be taken for a frame of {folder} next time. Write it to another folder")
         written.add(target)
 
 
-def make_room(paths: Sequence[Path]) -> None:
+def make_room(paths: Iterable[Path]) -> None:
     """Make the missing folders, and refuse an output that cannot be written."""
-    outputs.make_folders(paths)
+    folders = set[str]()
     for path in paths:
-        outputs.check(path)
+        if (folder := os.path.dirname(path)) not in folders:
+            outputs.make_folders([path])
+        if folder not in folders or os.path.lexists(path):  # One new file speaks for the others in its folder.
+            outputs.check(path)
+        folders.add(folder)

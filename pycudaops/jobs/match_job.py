@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
+from pycudaops.core.hyperparameters import hyperparameters_of
 from pycudaops.files import outputs
-from pycudaops.jobs import matches
+from pycudaops.jobs import devices, matches
 from pycudaops.jobs.batch import Outcome
 from pycudaops.jobs.pair_list import ListedPair
 from pycudaops.matching.matcher import Matcher
@@ -20,6 +21,13 @@ def _read(pair: ListedPair) -> matches.ImagePair:
 class MatchJob:
     matcher: Matcher
 
+    @property
+    def options(self) -> tuple[str, ...]:
+        """Those that change an output's content, for its record. One that is at its default is left out."""
+        given, defaults = hyperparameters_of(self.matcher), hyperparameters_of(Matcher())
+        changed = {name: value for name, value in given.items() if name != "device" and value != defaults[name]}
+        return "match", *(f"--{name.replace('_', '-')} {value}" for name, value in changed.items())
+
     def read(self, pairs: Sequence[ListedPair], pool: Executor) -> Iterator[Callable[[], matches.ImagePair]]:
         return (pool.submit(_read, pair).result for pair in pairs)
 
@@ -27,4 +35,5 @@ class MatchJob:
         return images.match(self.matcher)
 
     def write(self, pair: ListedPair, matched: matches.Matched) -> Outcome:
-        return Outcome(pair.number, warnings=matches.save([pair.output], matched).warnings)
+        claims = pair.claim and {pair.output.path: pair.claim.fulfilled(devices.resolved(self.matcher.device))}
+        return Outcome(pair.number, warnings=matches.save([pair.output], matched, claims).warnings)

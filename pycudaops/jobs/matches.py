@@ -1,7 +1,7 @@
 """Matching between files, and the formats of its outputs."""
 
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
@@ -15,6 +15,7 @@ from pycudaops.core.elements import Array
 from pycudaops.files import flow_formats, outputs
 from pycudaops.files.images import read_image
 from pycudaops.files.outputs import STANDARD_STREAM
+from pycudaops.files.records import Claim
 from pycudaops.images import pictures
 from pycudaops.jobs import match_picture
 from pycudaops.matching.interpolation import interpolate
@@ -108,6 +109,6 @@ def read_pair(a: Path, b: Path, targets: Sequence[Output], upright: bool = True)
     return ImagePair(read_image(a, upright), read_image(b, upright), (str(a), str(b)))
 
 
-def save(targets: Sequence[Output], matched: Matched) -> Matched:
-    outputs.write({path: _ENCODERS[kind](matched) for path, kind in targets})
+def save(targets: Sequence[Output], matched: Matched, claims: Mapping[Path, Claim] | None = None) -> Matched:
+    outputs.write({path: _ENCODERS[kind](matched) for path, kind in targets}, claims)
     return matched

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from pycudaops.files.outputs import STANDARD_STREAM, has_content, is_stream
+from pycudaops.files.outputs import STANDARD_STREAM, is_stream, real_path_finder
+from pycudaops.files.records import Claim
 from pycudaops.files.refusals import unreadable
 from pycudaops.jobs.matches import Output
 
@@ -21,12 +22,7 @@ class ListedPair(NamedTuple):
     a: Path
     b: Path
     output: Output
-
-    @property
-    def is_done(self) -> bool:
-        """Only text can be empty and whole, when there are no matches."""
-        path, kind = self.output
-        return os.path.isfile(path) if kind == ".txt" else has_content(path)
+    claim: Claim | None = None
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -59,21 +55,23 @@ def _parse(number: int, line: str, folder: Path) -> ListedPair:
 def read(path: Path, warn: Callable[[str], None]) -> list[ListedPair]:
     """Return all the pairs, or raise `ValueError` about the first bad line."""
     folder, pairs, backslashed = Path.cwd() if is_stream(path) else path.absolute().parent, [], []
-    written: dict[str, int] = {}
+    real_path, written = real_path_finder(), dict[str, int]()
     for number, line in _lines(path):
         try:
             if line.strip():
                 pairs.append(pair := _parse(number, line, folder))
                 backslashed += [number] * ("\\" in line)
-                if (first := written.setdefault(os.path.realpath(pair.output.path), number)) != number:
+                if (first := written.setdefault(real_path(pair.output.path), number)) != number:
                     raise ValueError(f"{pair.output.path} is also the output of line {first}. Give each its own")
         except ValueError as error:
             raise ValueError(f"{path}, line {number}: {error}") from None
     if not pairs:
         raise ValueError(f"{path} lists no pairs. Give lines of A, B and OUTPUT, with one tab between each two")
+    if writer := written.get(real_path(Path("/dev/stdin") if path == STANDARD_STREAM else path)):
+        raise ValueError(f"{path}, line {writer}: the output is this list. Choose another name for the output")
     for pair in pairs:
         for image in (pair.a, pair.b):
-            if writer := written.get(os.path.realpath(image)):
+            if writer := written.get(real_path(image)):
                 raise ValueError(
                     f"{path}, line {writer}: the output is {image}, an image of line {pair.number}. Rename it"
                 )

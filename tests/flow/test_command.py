@@ -1,39 +1,21 @@
 """`pycudaops flow`, on pairs, folders and videos, in one process and on a Dask cluster."""
 
-import signal
-import subprocess
+import os
 from pathlib import Path
 
 import numpy as np
 import pytest
 import skimage.data
-from click.testing import CliRunner
 from PIL import Image
 
-from pycudaops.cli import main
 from pycudaops.flow import Flow, colour_flow, read_flow, write_flow
-from tests.flow.clips import PAN, packet_places, pan, save_folder, save_video
-from tests.processes import started, wait_for
+from tests.flow.clips import PAN, files, packet_places, pan, save_folder, save_video
 
 
 @pytest.fixture(autouse=True)
 def _folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     save_folder("clip", pan(4))
-
-
-@pytest.fixture
-def command(gpu_name):
-    return ["flow", "--quality", "fast", "--device", "gpu" if gpu_name else "cpu"]
-
-
-@pytest.fixture
-def run(command):
-    return lambda line, *more: CliRunner().invoke(main, [*command, *line.split(), *more], catch_exceptions=False)
-
-
-def files(folder="out"):
-    return {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}
 
 
 def picture(path):
@@ -85,25 +67,51 @@ def test_step_and_frames(run):
     assert motions == {"3-5.flo": 2, "4-6.flo": 2, "2-19.flo": 17, "3-20.flo": 17}
 
 
-def test_only_missing_outputs_are_written(run):
-    line = "clip -o out/{a}.flo --valid out/{a}.pgm"
-    assert run(line).stderr.startswith("3 computed in")
-    expected = files()
-    Path("out/2.flo").write_text("mine")
-    Path("out/2.pgm").unlink()
-    assert run(line).stderr.endswith("2 already done, 0 failed.\n")
-    assert files() == expected | {"2.flo": b"mine"}
-    assert (run(line, "--overwrite").exit_code, files()) == (0, expected)
-
-
-def test_cuts_are_listed(run):
+@pytest.mark.parametrize("suffix", ["flo", "png", "npy", "pfm"])
+def test_a_cut_is_listed_and_has_unknown_flow(run, suffix):
     Image.fromarray(skimage.data.coffee()[100:148, 300:364]).save("clip/5.png")
-    result = run("clip --frames 3: -o out/{a}.flo")
+    outputs = f"-o out/{{a}}.{suffix} --backward out/b{{a}}.{suffix} --picture out/{{a}}.ppm --valid out/{{a}}.pgm"
+    result = run(f"clip --frames 3: {outputs}")
     assert (result.exit_code, result.stderr.splitlines()[:-1]) == (0, ["Cut: frames 4 and 5"])
-    assert not read_flow("out/4.flo").any()
-    assert "this is a cut" in run("clip/4.png clip/5.png").stderr
-    assert not run("clip/4.png clip/5.png --no-cuts -o a.flo").stderr
-    assert read_flow("a.flo").any()
+    assert [np.isnan(read_flow(f"out/{name}.{suffix}")).mean() for name in ("3", "b3", "4", "b4")] == [0, 0, 1, 1]
+    assert not picture("out/4.ppm").any()
+    assert not picture("out/4.pgm").any()
+
+
+def test_a_cut_between_two_images(run):
+    Image.fromarray(skimage.data.coffee()[100:148, 300:364]).save("other.png")
+    assert "this is a cut" in run("clip/4.png other.png -o a.flo").stderr
+    assert np.isnan(read_flow("a.flo")).all()
+    assert not run("clip/4.png other.png --no-cuts -o a.flo").stderr
+    assert np.abs(read_flow("a.flo")).mean() > 0
+
+
+@pytest.mark.parametrize("step", [1, 3])
+def test_a_frame_is_described_once(run, monkeypatch, step):
+    save_folder("long", pan(7))
+    describe, names = Flow._describe, []
+    monkeypatch.setattr(Flow, "_describe", lambda *given, **like: names.append(given[1]) or describe(*given, **like))
+    assert run(f"long --step {step} -o out/{{a}}.flo").exit_code == 0
+    assert sorted(names) == [f"long/{number}.png" for number in range(1, 8)]
+
+
+def test_a_gap_in_a_folder_fails_by_name(run):
+    for old, new in enumerate((1001, 1002, 1004, 1005), 1):
+        Path(f"clip/{old}.png").rename(f"clip/shot.{new}.png")
+    result = run("clip -o out/{name}.flo")
+    assert (result.exit_code, list(files())) == (1, ["shot.1001.flo", "shot.1004.flo"])
+    gap = "frames are missing between clip/shot.1002.png and clip/shot.1004.png"
+    assert result.stderr.startswith(f"Failed: frames 2 and 3: {gap}\n")
+    assert run("clip --step 2").stderr.startswith(f"Failed: frames 1 to 4: {gap}\n")
+
+
+def test_running_out_of_memory_is_named(run, monkeypatch):
+    def no_memory(*arguments, **options):
+        raise MemoryError
+
+    monkeypatch.setattr(Flow, "_describe", no_memory)
+    assert run("clip/1.png clip/2.png").stderr.startswith("Error: the host is out of memory")
+    assert run("clip").stderr.startswith("Failed: frames 1 to 4: out of memory")
 
 
 def test_bad_frames_fail_only_their_own_pairs(run):
@@ -147,6 +155,9 @@ def test_a_video_that_is_cut_short_gives_what_it_has(run):
         (".", "holds no images"),
         ("/dev/null", "is a pipe or a device"),
         ("clip --frames 4:9", "leave no pair"),
+        ("v.mp4 --frames 1:2 --step 2", "leave no pair"),
+        ("ycgco.mp4 -o out/{a}.flo", "ycgco.mp4 has the colour matrix YCgCo"),
+        ("v.mp4 --picture null.mp4", "is a pipe or a device"),
         ("clip -o out/a.flo", "Put {a} in it"),
         ("v.mp4 -o out/{name}.flo", "Put {a} in it"),
         ("clip -o out/{a}.txt", "must end in one of"),
@@ -174,6 +185,8 @@ def test_refused_in_one_line_before_any_work(run, line, message):
     Path("notes.txt").write_text("Some words.\n" * 999)
     write_flow("t.flo", np.zeros((2, 3, 2)))
     save_video("v.mp4", pan(2))
+    save_video("ycgco.mp4", pan(2), **{"x264-params": "colormatrix=YCgCo"})
+    os.mkfifo("null.mp4")
     before = set(Path().rglob("*"))
     result = run(line)
     assert (result.exit_code, result.stderr.count("\n"), message in result.stderr) == (1, 1, True), result.stderr
@@ -194,36 +207,3 @@ def test_without_pyav_a_video_names_the_extra_and_a_folder_works(python, command
     process = python("-c", program, *command, "v.mp4")
     assert (process.returncode, process.stderr.count("\n"), 'pip install ".[video]"' in process.stderr) == (3, 1, True)
     assert python("-c", program, *command, "clip", "--frames", "1:2").returncode == 0
-
-
-@pytest.fixture
-def long_video(gpu_name):
-    """Frames enough to take a second or two."""
-    return str(save_video("long.mp4", pan(20) * (40 if gpu_name else 1)))
-
-
-def written():
-    return len(list(Path("out").glob("*.flo")))
-
-
-@pytest.mark.slow
-def test_a_second_run_finishes_the_rest(run, command, long_video):
-    line = f"{long_video} -o out/{{a}}.flo --picture out/film.mp4"
-    for stop in (signal.SIGINT, signal.SIGKILL):
-        with started("pycudaops", *command, *line.split(), stderr=subprocess.PIPE) as process:
-            wait_for(lambda enough=written() + 2: written() >= enough)  # noqa: B008
-            process.send_signal(stop)
-            message = process.communicate(timeout=60)[1]
-        if stop == signal.SIGINT:
-            assert (process.returncode, message.count("\n"), "Run it again" in message) == (130, 1, True), message
-        assert not Path("out/film.mp4").exists()
-    assert run(line).exit_code == run(line.replace("out/", "once/")).exit_code == 0
-    assert files() == files("once")
-
-
-@pytest.mark.slow
-def test_a_cluster_gives_one_processs_files(run, cluster, long_video):
-    line = f"{long_video} -o out/{{a}}.flo --picture out/{{a}}.png --step 2"
-    result = run(line, "--scheduler", cluster[0])
-    assert (result.exit_code, run(line.replace("out/", "once/")).exit_code) == (0, 0), result.stderr
-    assert files() == files("once") != {}

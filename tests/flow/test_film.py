@@ -7,7 +7,35 @@ import numpy as np
 import pytest
 
 from pycudaops.flow import Flow, colour_flow
-from tests.flow.clips import pan
+from tests.flow.clips import pan, save_video
+
+UNEVEN = [0, 1, 4, 6, 7, 12]
+
+
+def anamorphic(turn):
+    def prepare(stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(4, 3)
+        stream.set_display_rotation(turn)
+
+    return prepare
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "seconds", "aspect"),
+    [
+        ("wide.mp4", {"prepare": anamorphic(0)}, 5 / 30, Fraction(4, 3)),
+        ("turned.mp4", {"prepare": anamorphic(90)}, 5 / 30, Fraction(3, 4)),
+        ("uneven.ts", {"times": UNEVEN}, 12 / 30, 1),
+        ("slow.mkv", {"times": range(0, 5400, 900)}, 150, 1),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_film_has_its_sources_length_and_shape(run, tmp_path, name, settings, seconds, aspect):
+    assert run(f"{save_video(tmp_path / name, pan(6), **settings)} --picture {tmp_path}/film.mp4").exit_code == 0
+    with pytest.importorskip("av").open(tmp_path / "film.mp4") as container:
+        stream, frame = container.streams.video[0], next(container.decode())
+        assert (container.duration / 1e6, stream.sample_aspect_ratio) == (pytest.approx(seconds, rel=0.01), aspect)
+        assert (frame.colorspace, frame.color_primaries, frame.color_trc, frame.color_range) == (1, 1, 1, 1)
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from PIL import Image
 from pycudaops.cli import main
 from pycudaops.core.drafts import draft_beside
 from pycudaops.testing.cases.scenes import moved_pair
+from tests.flow.clips import files
 from tests.processes import started, wait_for
 
 FRAMES = ["0.ppm", "1.ppm", "été 2.ppm"]
@@ -43,7 +44,7 @@ def run(arguments):
 
 
 def outputs():
-    return {path.name: path.read_bytes() for path in Path("clip/out").iterdir()}
+    return files("clip/out")
 
 
 def long_list(count):
@@ -64,11 +65,34 @@ def test_outputs_are_a_single_pairs_and_are_kept(run, arguments):
     for name, frames in (("a.txt", FRAMES[:2]), ("b.flo", FRAMES[1:])):
         CliRunner().invoke(main, ["match", *(f"clip/{frame}" for frame in frames), "-o", name, *arguments[-2:]])
         assert outputs()[name] == Path(name).read_bytes()
-    Path("clip/out/a.txt").write_text("mine")
     assert "0 matched in 0.0 s, 2 already done, 0 failed." in run(None).stderr
-    assert outputs()["a.txt"] == b"mine"
+    Path("clip/out/a.txt").write_text("mine")
+    assert (run(None).exit_code, outputs()["a.txt"]) == (1, b"mine")
     assert "0 already done" in run(None, "--overwrite").stderr
     assert outputs()["a.txt"] == Path("a.txt").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("1.ppm\t0.ppm\tout/a.txt", [], "from ../0.ppm and ../1.ppm, not ../1.ppm and ../0.ppm"),
+        (None, ["--downscale", "4"], "without --downscale 4"),
+        (None, ["--max-motion", "9"], "without --max-motion 9.0"),
+    ],
+)
+def test_another_jobs_output_is_refused(run, text, options, message):
+    run("0.ppm\t1.ppm\tout/a.txt")
+    before, result = outputs(), run(text, *options)
+    line = f"Error: {Path.cwd()}/clip/out/a.txt was made {message}. Give --overwrite to replace it"
+    assert (result.exit_code, result.stderr.startswith(line), outputs()) == (1, True, before), result.stderr
+
+
+def test_a_changed_image_and_a_dropped_line(run):
+    run("0.ppm\t1.ppm\tout/a.txt\n0.ppm\tété 2.ppm\tout/b.txt")
+    Path("clip/1.ppm").write_bytes(Path("clip/été 2.ppm").read_bytes())
+    left, counts = run("0.ppm\t1.ppm\tout/a.txt", "--downscale", "2", "--max-scale", "1").stderr.splitlines()
+    assert (left.endswith("not named by this one: clip/out/b.txt"), counts[:9]) == (True, "1 matched")
+    assert outputs()["a.txt"] == outputs()["b.txt"]
 
 
 def test_list_as_windows_and_spreadsheets_save_it(run):

@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 from pycudaops.files.images import read_image
 from pycudaops.images.pictures import prepare
 from pycudaops.testing.cases.scenes import moved_pair
+from tests.flow.clips import encode_still
 
 imagecodecs = pytest.importorskip("imagecodecs")
 
@@ -40,6 +41,15 @@ def with_thumbnail(**options):
     return save
 
 
+def pages(*images, form="TIFF"):
+    first, *others = map(Image.fromarray, images)
+    return lambda path: first.save(path, form, save_all=True, append_images=others)
+
+
+def render(codec, data, pixels, **options):
+    return lambda path: path.write_bytes(encode_still(data, codec, pixels, **options))
+
+
 PALETTE = np.stack([np.arange(256), np.arange(256) ^ 15, np.arange(256) // 2]).astype(np.uint8)
 FILES = {
     "planar 16-bit RGB": (RGB, tiff(np.moveaxis(deep(RGB), 2, 0), photometric="rgb", planarconfig="separate")),
@@ -59,7 +69,10 @@ FILES = {
     "float64": (GREY, tiff(GREY / 255)),
     "float16": (GREY, tiff(GREY.astype(np.float16))),
     "big-endian BigTIFF": (RGB, tiff(RGB, bigtiff=True, byteorder=">")),
-    "several pages": (GREY, tiff(np.stack([GREY] + [GREY // 2] * 4))),
+    "pyramid": (GREY, pages(GREY, GREY[::2, ::2], GREY[::4, ::4])),
+    "CMYK JPEG 2000": (RGB, pillow(RGB, "JPEG2000", "CMYK")),
+    "EXR": (RGB, render("exr", (RGB / 255).astype(np.float32), "gbrpf32le")),
+    "DPX": (RGB, render("dpx", deep(RGB), "rgb48le")),
     "thumbnail first": (GREY, with_thumbnail()),
     "TGA": (RGB, pillow(RGB, "TGA", compression="tga_rle")),
     "JPEG 2000": (RGB, pillow(RGB, "JPEG2000")),
@@ -90,6 +103,18 @@ def test_a_file_is_read_right(tmp_path, name):
 def test_a_lossy_file_is_read_closely(tmp_path, save):
     save(path := tmp_path / "image")
     assert np.abs(read_image(path) - RGB.astype(float)).mean() < 2
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("half", np.float16), ("float", np.float32)])
+def test_an_exr_keeps_light_above_one(tmp_path, precision, dtype):
+    light = (RGB / 16).astype(dtype).astype(np.float32)
+    render("exr", light, "gbrpf32le", format=precision)(path := tmp_path / "image")
+    np.testing.assert_array_equal(read_image(path), light)
+
+
+def test_a_jpeg_with_a_depth_map_is_one_image(tmp_path):
+    pages(RGB, RGB[::-1], form="MPO")(path := tmp_path / "image")
+    np.testing.assert_array_equal(read_image(path), Image.open(path))
 
 
 @pytest.mark.parametrize("orientation", range(10))
@@ -141,6 +166,11 @@ def content(data):
         (content(imagecodecs.jpeg8_encode(deep(GREY, 16), bitspersample=12)), "is a 12-bit JPEG"),
         (content(imagecodecs.jpegxl_encode(RGB)), "is a JPEG XL image"),
         (tiff(GREY.astype(np.complex64)), "is a TIFF of complex numbers"),
+        (tiff(np.stack([GREY] * 5)), "is a TIFF of 5 pages"),
+        (tiff(np.stack([GREY] * 5), imagej=True, truncate=True), "is a TIFF of 5 pages"),
+        (tiff(np.stack([GREY] * 5), volumetric=True, tile=(16, 16)), "is a TIFF of 5 pages"),
+        (pages(GREY, GREY[:10]), "is a TIFF of 2 pages"),
+        *[(pages(RGB, RGB[::-1], form=form), "is an animation of 2 frames") for form in ("GIF", "PNG", "WEBP", "AVIF")],
         (huge_tiff, "has more than 100 megapixels"),
     ],
 )

@@ -48,7 +48,7 @@ def test_a_run_that_ends_leaves_another_runs_draft_alone(monkeypatch, text):
 
     monkeypatch.setattr(os, "fsync", second_run_meanwhile)
     assert run("match", "--pairs", "list").exit_code == 0
-    assert (Path("m.txt").read_text(), len(list(Path().iterdir()))) == (text, 4)
+    assert (Path("m.txt").read_text(), list(Path().glob("*.partial"))) == (text, [])
 
 
 def test_a_draft_that_is_removed_before_its_lock_is_made_again(monkeypatch):
@@ -56,7 +56,7 @@ def test_a_draft_that_is_removed_before_its_lock_is_made_again(monkeypatch):
 
     def cleaned_first(file, operation):
         monkeypatch.setattr(drafts.fcntl, "flock", lock)
-        drafts.remove_abandoned([os.path.abspath("m.txt")])
+        drafts.remove_abandoned(os.getcwd(), names=["m.txt"])
         assert not os.path.exists(file.name)
         lock(file, operation)
 
@@ -65,10 +65,14 @@ def test_a_draft_that_is_removed_before_its_lock_is_made_again(monkeypatch):
     assert Path("m.txt").read_text() == "whole"
 
 
-def test_an_empty_flow_file_is_not_done():
-    Path("list").write_text("a.png\tb.png\tm.flo\n")
-    Path("m.flo").touch()
-    assert "1 matched" in run("match", "--pairs", "list").stderr
+def test_a_list_is_not_its_own_output():
+    Path("list.txt").write_text(line := "a.png\tb.png\tlist.txt\n")
+    Path("link").symlink_to("list.txt")
+    for name in ("list.txt", "link"):
+        result = run("match", "--pairs", name, "--overwrite")
+        assert (result.exit_code, "line 1: the output is this list" in result.stderr) == (1, True)
+    assert "the output is this list" in shell("pycudaops match --pairs - --overwrite < list.txt").stderr
+    assert Path("list.txt").read_text() == line
 
 
 @pytest.mark.slow
