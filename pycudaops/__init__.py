@@ -13,6 +13,6 @@ from pycudaops.layers.radial_mask import RadialMask as RadialMask
 from pycudaops.layers.warp import Warp as Warp
 from pycudaops.runtime.registry import KernelRegistry as KernelRegistry
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = sorted(name for name, value in dict(globals()).items() if callable(value))

@@ -4,6 +4,7 @@ Nothing else may be using the card.
 """
 
 import ctypes
+import gc
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -16,6 +17,7 @@ import numpy as np
 import psutil
 
 from pycudaops import Aggregate, Argsort, ChannelMaxPool, GaussianPool, KernelRegistry, NearestUpsample, Warp
+from pycudaops.core.bounded import BoundedCache
 from pycudaops.core.elements import Shape
 from pycudaops.flow import Flow
 from pycudaops.runtime.arrays import to_host
@@ -24,10 +26,11 @@ from pycudaops.testing.checks.compare import compare
 from pycudaops.testing.emulator import Emulator
 
 THREADS, ROUNDS = 8, 5
+CACHE_LIMIT = 128
 MOST_GROWTH_MB = 8  # from the second round to the last
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
-# There are far more shapes than a layer keeps plans for. The second layer needs scratch space.
+# The second layer needs scratch space.
 LAYERS: list[Any] = [
     *(GaussianPool(3, 2, 1), GaussianPool(17, 9, 8), NearestUpsample()),
     *(Argsort(4), Aggregate(1), ChannelMaxPool(2), Warp()),
@@ -72,6 +75,9 @@ def soak(sources: Sequence[Callable[[Shape], Any]], free_bytes: Callable[[], int
     libc.mallopt(M_MMAP_THRESHOLD, 65536)
     # `malloc_trim` leaves the free end of each thread's arena, and glibc has by now raised the limit on that.
     libc.mallopt(M_TRIM_THRESHOLD, 65536)
+    # Caches must be full, and dropping entries, by the second round. Otherwise their filling would look like a leak.
+    for cache in (found for found in gc.get_objects() if type(found) is BoundedCache):
+        cache.limit = min(cache.limit, CACHE_LIMIT)
     used, checked, each = [], 0, calls // (ROUNDS * THREADS)
     with ThreadPoolExecutor(THREADS) as pool:
         for done in range(1, ROUNDS + 1):

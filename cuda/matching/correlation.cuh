@@ -8,6 +8,7 @@
 // With LIMITED, each warp makes only the rows that one of its patches can reach, and masks only those that one cannot
 // reach wholly.
 #pragma once
+#define WIDE_INDEX 0
 #include "pyramid/level.cuh"
 #include "pyramid/rectify.cuh"
 #include "reach.cuh"

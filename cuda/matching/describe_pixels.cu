@@ -2,6 +2,7 @@
 // counts the images.
 #include <math.h>
 
+#define WIDE_INDEX 0
 #include "index.cuh"
 
 constexpr int kTile = TILE, kHalo = HALO, kSide = kTile + 2 * kHalo;

@@ -1,4 +1,5 @@
 // The pyramid at zero motion alone. Each map is one number there, so a level is a grid of patches.
+#define WIDE_INDEX 0
 #include "elements.cuh"
 #include "pyramid/level.cuh"
 #include "pyramid/rectify.cuh"

@@ -6,6 +6,7 @@
 // lie two positions further on. A thread moves with them, which keeps each sum in its own registers: it owns CELLS
 // cells of one column, and wraps around at the end of the row. Each stop on the walk is one band of one map, which
 // passes through shared memory, so rows need no alignment.
+#define WIDE_INDEX 0  // The plan takes the general kernels for counts that 32 bits cannot hold.
 #include "averaging.cuh"
 #include "shared.cuh"
 #include "staging.cuh"

@@ -4,6 +4,7 @@
 // divisor depends on which of its children have values, and reading the other three to find out would cost most of the
 // time. So this takes it that only windows outside the map lack one. If it meets a window of -inf it sets `masked`,
 // and aggregate_general.cu does the work again. Blending cannot be done twice, so it has a launch that only looks.
+#define WIDE_INDEX 0  // The plan takes the general kernels for counts that 32 bits cannot hold.
 #include "averaging.cuh"
 #include "bands.cuh"
 #include "shared.cuh"

@@ -2,6 +2,7 @@
 //
 // A block owns one lower map, and goes down it a band at a time (bands.cuh). Windows must see the map as it
 // was, so a band is written back only once the next, which searches its last row, has been read.
+#define WIDE_INDEX 0  // The plan takes the general kernels for counts that 32 bits cannot hold.
 #include "bands.cuh"
 
 using T = ELEMENT;

@@ -56,7 +56,8 @@ struct Shared {
 };
 
 // A block owns one chunk of the windows in `cell_rows` rows of cells. A thread takes the maximum of one vector through
-// the chunk's channels, which the plan makes equally aligned, and then that of one window in shared memory.
+// the chunk's channels, and then that of one window in shared memory. The plan gives a chunk only channels that start at
+// the same offset within a vector.
 extern "C" __global__ void __launch_bounds__(512, 2)
 pool_channel_bands(const T* __restrict__ x, T* maxima, long long* indices, Candidate* candidates,
                    const __grid_constant__ Pooling p, int cell_rows, const Divisor bands, const Shared shared) {

@@ -43,7 +43,7 @@ def _print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers
 
 @contextmanager
 def _known_layers() -> Iterator[None]:
-    from pycudaops.testing.selftest.finding import UnknownTarget
+    from pycudaops.testing.selftest.targets import UnknownTarget
 
     try:
         yield
@@ -161,7 +161,7 @@ def bench(layers: tuple[str, ...], as_json: bool, plot: Path | None, no_peers: b
 
     Exits 1 if a row fails, after timing the others, and 3 if it cannot run.
     """
-    from pycudaops.testing.selftest.finding import find_declarations
+    from pycudaops.testing.selftest.targets import find_declarations
     from pycudaops.testing.timing import benchmark
 
     with runnable(), _known_layers(), progress_bar() as progress:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
@@ -22,8 +22,8 @@ from pycudaops.flow.levels import as_batch
 from pycudaops.flow.method import QUALITIES
 from pycudaops.flow.pipeline import CompareFrames, DescribeFrame, Estimate
 from pycudaops.images.pictures import MAX_PIXELS, colours, pixels_of, require_finite
-from pycudaops.runtime.arrays import view
-from pycudaops.runtime.arrays.base import ArrayLibrary
+from pycudaops.runtime.arrays import as_left_on, current_stream, view
+from pycudaops.runtime.arrays.base import ArrayLibrary, Stream
 from pycudaops.runtime.device import Device
 from pycudaops.runtime.placement import CHOICES, Placement
 
@@ -60,6 +60,7 @@ class DescribedFrame(NamedTuple):
     packed: Any  # the result of `DescribeFrame`
     image: _Image  # without its array
     device: Device | None  # where a host image was sent, if anywhere
+    stream: Stream | None  # the one that was current, for a library that has such
 
 
 class _Ops(NamedTuple):
@@ -70,6 +71,7 @@ class _Ops(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _device_bytes(op: Estimate, limits: Limits) -> int:
+    """Give it a copy of the op, since this cache would keep the op's plans and their memory."""
     return bytes_needed(op, [ArraySpec(op.shape, np.float32)] * 2, limits)
 
 
@@ -114,12 +116,12 @@ class Flow(Hyperparameters):
         device = like[1].device if like else self._place(image)
         with self._advising(image):
             packed = self._ops(image.shape).describe(self._sent(image, device))
-        return DescribedFrame(packed, image._replace(array=None), device)
+        return DescribedFrame(packed, image._replace(array=None), device, current_stream(packed))
 
     def _compare(self, a: DescribedFrame, b: DescribedFrame) -> tuple[Any, ...]:
         """Return the fields of `Motion`, and leave them on the device, if any. The command fetches only some."""
         with self._advising(a.image):
-            return tuple(self._ops(a.image.shape).compare(a.packed, b.packed))
+            return tuple(self._ops(a.image.shape).compare(as_left_on(a.stream, a.packed, "a"), b.packed))
 
     def _checked(self, name: str, given: Any, like: tuple[str, _Image] | None = None) -> _Image:
         with arguments_of("Flow"):
@@ -181,7 +183,7 @@ class Flow(Hyperparameters):
         if not image.library.on_host:
             return None
         if device := self._placement.device():
-            needed, free = _device_bytes(self._ops(image.shape).estimate, device.limits), device.free_bytes()
+            needed, free = _device_bytes(replace(self._ops(image.shape).estimate), device.limits), device.free_bytes()
         else:
             pixels = prod(as_batch(image.shape, self.layout == "CHW")[:3])
             needed, free = _HOST_BYTES_PER_PIXEL * pixels + _HOST_BYTES_FOR_HINTS, memory.available_bytes()

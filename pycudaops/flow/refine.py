@@ -11,7 +11,9 @@ from pycudaops.core.elements import Array
 from pycudaops.extend import ArraySpec, Buffer, Op, Planner, ceil_div
 from pycudaops.flow import grid
 
-_SEEN = 0.98  # the pixels by which the other direction misses, for half the data term
+# A pixel is probably hidden in the other image if the flow there and the flow back do not return to it. If they miss
+# by this many pixels, its data term has half the weight.
+_SEEN = 0.98
 
 # The data term asks for constant colour and constant gradients, each over its own gradient's square plus zeta's.
 _COLOUR_WEIGHT, _COLOUR_ZETA, _GRADIENT_ZETA = 0.18, 10, 1.5

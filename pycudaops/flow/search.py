@@ -26,7 +26,11 @@ _SHEAR = BORDER - 4  # the most pixels by which a sample moves
 _RADIUS = 7  # of the longer random step
 _PRIOR_PULL, _PRIOR_REACH = 400, 400  # the most that leaving the prior costs, and at how many sixteenths of a pixel
 _HINT_PULL, _HINT_REACH = 153, 224
-_VET, _VET_FLOOR = 74, 180  # A hint has half its trust where standing still costs _VET / 256 as much, plus the floor.
+
+# A hint is trusted as far as its patch fits better than one that stands still. The hint's cost, times _VET / 256 and
+# plus _VET_FLOOR, is the cost of standing still at which the hint keeps half of its trust.
+_VET, _VET_FLOOR = 74, 180
+
 _SHARP = 1472  # the curvature of the cost that gives half the confidence
 _COSTLY = 9515  # the cost at which confidence falls to 1 / e
 

@@ -52,7 +52,7 @@ class DescribePixels(Op):
 
     def plan(self, p: Planner, image: Buffer, means: Buffer) -> None:
         count, (rows, columns, channels) = prod(image.shape[:-3]), image.shape[-3:]
-        code = p.source("matching/describe_pixels.cu", PIXEL=image.dtype, TILE=_TILE, HALO=_HALO, WIDE_INDEX=False)
+        code = p.source("matching/describe_pixels.cu", PIXEL=image.dtype, TILE=_TILE, HALO=_HALO)
         planes, taps = p.scratch((count, _DIRECTIONS, rows, columns), np.float32), np.exp(-(np.arange(3) ** 2) / 2)
         p.launch(
             code,

@@ -50,7 +50,7 @@ class ScoreStandingStill(Op):
         return scores[0]
 
     def plan(self, p: Planner, patches: Buffer, positions: Buffer, out: Buffer) -> None:
-        code = p.source("matching/standing_still.cu", POWER=POWER, WIDE_INDEX=False)
+        code = p.source("matching/standing_still.cu", POWER=POWER)
         levels = levels_above((*patches.shape[:2], *positions.shape[:2]))
         scores = [out, *(p.scratch(level.upper[:2], np.float32) for level in levels)]
         weights = [p.scratch(grid.shape, np.float32) for grid in scores]

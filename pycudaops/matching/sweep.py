@@ -53,7 +53,6 @@ def source_of(p: Planner, kernel: str, level: Level, radius: float | None, depth
         PATCH_WORDS=_PATCH_WORDS,
         POWER=POWER,
         LIMITED=squared_reach(level.lower, radius) is not None,
-        WIDE_INDEX=False,
     )
 
 

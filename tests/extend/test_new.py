@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from pycudaops.cli import main
-from pycudaops.testing.selftest.finding import find_declarations
+from pycudaops.testing.selftest.targets import find_declarations
 
 X = np.arange(12, dtype=np.float32)
 

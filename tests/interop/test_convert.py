@@ -164,11 +164,12 @@ def test_a_converted_model_compiles(device):
 
 
 @pytest.mark.slow
-def test_stored_converted_modules_open(device):
+@pytest.mark.parametrize(("version", "count"), [("0.2.0", 8), ("0.3.0", 3)])
+def test_stored_converted_modules_open(device, version, count):
     """Never regenerate the file: add a new one."""
-    stored = torch.load(Path(__file__).with_name("stored") / "converted-0.2.0.pt", weights_only=False)
+    stored = torch.load(Path(__file__).with_name("stored") / f"converted-{version}.pt", weights_only=False)
     x = torch.randn(2, 4, 17, 18)
-    assert len(stored) == 8
+    assert len(stored) == count
     for name, module in stored.items():
         assert_close(module(x), (original := ORIGINALS[name]())(x))
         assert_close(module.state_dict(), original.state_dict())

@@ -243,7 +243,7 @@ def test_bad_arguments(error, message, call):
 
 
 @pytest.mark.parametrize(("version", "count"), [("0.1.0", 11), ("0.2.0", 3)])
-def test_stored_modules_open_and_operators_keep_their_arguments(version, count):
+def test_stored_modules_open(version, count):
     """Never regenerate the files: add new ones."""
     stored = Path(__file__).with_name("stored")
     modules = torch.load(stored / f"modules-{version}.pt", weights_only=False)
@@ -255,5 +255,9 @@ def test_stored_modules_open_and_operators_keep_their_arguments(version, count):
         assert vars(module).keys() == vars(fresh).keys()
         assert all(vars(module)[name] == value for name, value in vars(fresh).items() if "settings" not in name)
         assert_close(module(*inputs), fresh(*inputs))
-    for schema in (stored / f"schemas-{version}.txt").read_text().splitlines():
+
+
+@pytest.mark.parametrize("version", ["0.1.0", "0.2.0", "0.3.0"])
+def test_operators_keep_their_arguments(version):
+    for schema in (Path(__file__).with_name("stored") / f"schemas-{version}.txt").read_text().splitlines():
         assert str(getattr(torch.ops.pycudaops, schema.split("(")[0].split("::")[1]).default._schema) == schema

@@ -12,6 +12,7 @@ import torch
 
 import pycudaops
 from pycudaops import Argsort, Backtrack, Error, GaussianPool, KernelRegistry, MergeMatches, NearestUpsample
+from pycudaops.flow import Flow
 from pycudaops.matching import Matcher
 from pycudaops.runtime.arrays.pooled import restore_shortage
 from pycudaops.runtime.cuda.context import Context
@@ -234,6 +235,60 @@ def test_capture_in_a_graph(library):
         assert compare(library.download(result), expected, exact=True) == 0
 
 
+@pytest.mark.parametrize("recorder", [Torch, CuPy])
+def test_a_graph_keeps_its_scratch_whoever_captures_it(library, recorder):
+    cupy, data = CuPy().cupy, np.random.default_rng(0).random((1, 1_000_000), np.float32)
+    sort, x, stream = Argsort(), library.upload(data), torch.cuda.Stream()
+    with torch.cuda.stream(stream), cupy.cuda.Stream.from_external(stream) as same_stream:
+        outs = sort.fprop(x)
+        torch.cuda.synchronize()
+        if recorder is Torch:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+                sort.fprop(x, out=outs)
+        else:
+            same_stream.begin_capture()
+            sort.fprop(x, out=outs)
+            graph = same_stream.end_capture()
+        others = [library.upload(np.full(size, 7, np.float32)) for size in (10**6, 2 * 10**6, 4 * 10**6) * 4]
+        outs[0][...] = 0
+        graph.replay() if recorder is Torch else graph.launch()
+        assert all((library.download(other) == 7).all() for other in others)
+        np.testing.assert_array_equal(library.download(outs[0]), np.sort(data))
+
+
+@pytest.mark.parametrize("wrap", [torch.from_dlpack, lambda y: torch.as_tensor(y, device="cuda")])
+def test_a_dropped_result_is_not_written_under_its_reader(cuda, gpu, wrap):
+    copy, (ones, twos) = NearestUpsample(1), (gpu.upload(np.full((1, 1, 512, 512), n, np.float32)) for n in (1, 2))
+    for _ in range(10):
+        copy.fprop(twos)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        tensor = wrap(copy.fprop(ones))
+        tensor * 1  # The first use of PyTorch's kernel and memory would wait for the device.
+        torch.cuda.synchronize()
+        Torch().stall()
+        read = tensor * 1
+    del tensor
+    for _ in range(10):
+        copy.fprop(twos)
+    torch.cuda.synchronize()
+    assert (read == 1).all()
+
+
+def test_a_clip_is_advanced_under_different_streams(library):
+    frames = [np.roll(np.random.default_rng(0).random((64, 96), np.float32), n, axis=1) for n in (0, 2, 5)]
+    flow, frames = Flow(quality="fast"), list(map(library.upload, frames))
+    expected = [library.download(motion.forward) for motion in flow.over(frames)]
+    motions, other = flow.over(frames), library.side_stream()
+    with other:  # A stream's first allocations would wait for the device.
+        list(flow.over(frames[::-1]))
+    with library.side_stream():
+        list(flow.over(frames[::-1]))
+        library.stall()
+        next(motions)
+    with other:
+        np.testing.assert_array_equal(library.download(next(motions).forward), expected[1])
+
+
 def test_running_out_raises_an_error_of_both_libraries_that_pickles(library):
     with pytest.raises(Error, match=r"^CUDA out of memory\.") as caught:
         NearestUpsample(2**14).fprop(library.upload(X))
@@ -335,6 +390,14 @@ context.pop(); context.detach(); theirs()
 """,
     "expandable": "import os; os.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'expandable_segments:True'; theirs()",
     "async": "import os; os.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'backend:cudaMallocAsync'; theirs()",
+    "async capture": """
+import os; os.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'backend:cudaMallocAsync'
+import torch
+wide, x = GaussianPool(131, 1, 65), torch.tensor(X, device="cuda")
+expected = wide.fprop(x)
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()): y = wide.fprop(x)
+graph.replay(); assert torch.equal(y, expected)
+""",
     "cupy per-thread": """
 import os; os.environ["CUPY_CUDA_PER_THREAD_DEFAULT_STREAM"] = "1"
 import cupy; check(pool.fprop(cupy.array(X)).get())

@@ -166,6 +166,8 @@ def _planned_shape(shape: Shape, request: Request) -> Shape:
 
 
 class _BackwardPass(_Pass):
+    op_follows_shape = True
+
     def read(self, settings: Settings, shape: Shape) -> Request:
         return self.format.read_backward(settings, shape)
 

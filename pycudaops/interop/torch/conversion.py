@@ -55,7 +55,7 @@ class _Converted(nn.Module):
         return state
 
 
-class _Upsampling(_Converted):
+class _NearestUpsampling(_Converted):
     """PyTorch's compiler fuses its own operator with the next one, so there that is used."""
 
     def forward(self, input: Tensor) -> Tensor:
@@ -173,8 +173,8 @@ class _AntialiasedBlurring(_Blurring):
 
 # By the library and the name of the original's class. A subclass of it may compute something else.
 _CONVERSIONS: dict[tuple[str, str], type[_Converted]] = {
-    ("torch", "Upsample"): _Upsampling,
-    ("torch", "UpsamplingNearest2d"): _Upsampling,
+    ("torch", "Upsample"): _NearestUpsampling,
+    ("torch", "UpsamplingNearest2d"): _NearestUpsampling,
     ("timm", "BlurPool2d"): _TimmBlurring,
     ("antialiased_cnns", "BlurPool"): _AntialiasedBlurring,
 }
@@ -213,7 +213,7 @@ def convert(model: _Model) -> _Model:
         if (
             conversion is None
             or "forward" in vars(module)
-            or (conversion is _Upsampling and module.mode not in NEAREST_MODES)
+            or (conversion is _NearestUpsampling and module.mode not in NEAREST_MODES)
         ):
             continue
         module.__class__ = _converted_class(original)

@@ -22,6 +22,7 @@ _with_numpy_names = also_named(axis="dim", x="input", a="input", x1="input")
 class _SortSettings(SettingsFormat):
     """`dim` is negative, so it names the same axis when a batch leads the others."""
 
+    reads_shape = False
     forward_schema, backward_schema = "SymInt? k, int dim, bool descending", "SymInt width, int dim"
     _owner = Owner("sort")
 

@@ -115,6 +115,14 @@ class Aggregate(Layer[Average]):
         self.pool = check.flag("pool", pool)
         super().__init__(Average(self.level, self.norm, self.pool))
 
+    def default_input_shape(self, dy: Any) -> Shape:
+        try:
+            return super().default_input_shape(dy)
+        except ValueError:
+            if not self.pool:
+                raise
+        raise ValueError("Aggregate: bprop needs lower: give it, or call fprop first")  # A shape would not be enough.
+
     def bprop(
         self,
         dupper: Any,

@@ -33,7 +33,8 @@ def plan_forward(p: Planner, windows: Windows, x: Buffer, maxima: Buffer, indice
     affordable = int(_SCRATCH_SHARE * x.size * x.itemsize / (cells * _CANDIDATE_BYTES))
     most_chunks = max(min(affordable, windows.channels, _MOST_CHUNKS), 1)
 
-    # Channels are equally aligned once a period, so each chunk must take them a whole number of periods apart.
+    # A thread loads the same vector of each of its channels, so they must all start at the same offset within a vector.
+    # That offset repeats every `period` channels, and a chunk takes channels that are whole periods apart.
     width = VECTOR_BYTES // dtype.itemsize
     while (period := width // gcd(width, plane)) > most_chunks and windows.channels > 1:
         width //= 2

@@ -57,7 +57,7 @@ def arrange(
     groups = min((n for n in range(tuning.threads // across, 1, -1) if layout(n).nbytes <= room), key=lanes, default=1)
     threads = round_up(groups * across, 32)
     registers = min(registers, _REGISTERS // round_up(threads, 128) // 8 * 8)
-    macros = {"ELEMENT": dtype, "CELLS": tuning.cells, "REGISTERS": registers, "WIDE_INDEX": False}
+    macros = {"ELEMENT": dtype, "CELLS": tuning.cells, "REGISTERS": registers}
     return Blocks(groups, threads, layout(groups), macros)
 
 

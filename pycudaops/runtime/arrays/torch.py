@@ -129,10 +129,10 @@ class Tensors(PooledLibrary):
     def _keeps_memory_for(self, capture: int, address: int) -> bool:
         """A capture has a pool of its own, which lasts as its graph does, only if PyTorch began it."""
         if (keeps := self._captures.get(capture)) is None:
+            cuda = self._torch.cuda
+            segments = cuda.memory_snapshot() if cuda.get_allocator_backend() == "native" else ()  # Others cannot say.
             pools = (
-                segment["segment_pool_id"]
-                for segment in self._torch.cuda.memory_snapshot()
-                if 0 <= address - segment["address"] < segment["total_size"]
+                each["segment_pool_id"] for each in segments if 0 <= address - each["address"] < each["total_size"]
             )
             keeps = self._captures.keep(capture, any(map(any, pools)))
         return keeps

@@ -34,7 +34,9 @@ def primary_wrapper(device: int) -> Any:
     """
     wrappers = vars(_this_thread).setdefault("wrappers", {})
     if device not in wrappers:
-        wrappers[device] = driver.keep_for_good(driver.load().Device(device).retain_primary_context())
+        card = driver.load().Device(device)
+        libcuda.start_primary_context(device)
+        wrappers[device] = driver.keep_for_good(card.retain_primary_context())
     return wrappers[device]
 
 

@@ -45,6 +45,7 @@ def import_pycuda() -> Any:
 @cache
 def _initialise() -> Any:
     cuda = import_pycuda()
+    libcuda.start()
     try:
         cuda.init()
     except cuda.Error as error:

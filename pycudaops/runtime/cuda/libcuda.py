@@ -52,6 +52,16 @@ def driver_version() -> tuple[int, int]:
     return version.value // 1000, version.value % 1000 // 10
 
 
+def start() -> None:
+    """Initialise the driver without the GIL, which PyCUDA would hold throughout. Its call reports a failure."""
+    library().cuInit(0)
+
+
+def start_primary_context(device: int) -> None:
+    """The same for making a device's primary context, which we never release."""
+    library().cuDevicePrimaryCtxRetain(byref(c_void_p()), device)
+
+
 def first_architecture() -> int | None:
     """Return that of the first card, such as 90, or None if there is no card."""
     major, minor = c_int(), c_int()

@@ -161,22 +161,16 @@ class Packer:
 
     def runs(self) -> tuple[Run, ...]:
         """Return what writes a call's own values into `data`, once all the launches have been added."""
-        return _runs(tuple(self._holes))
+        groups, end = list[tuple[_Hole, ...]](), -1
+        for hole in sorted(self._holes):
+            groups.append((*groups.pop(), hole) if hole[0] == end else (hole,))
+            end = hole[0] + struct.calcsize(hole[1])
+        return tuple(map(_run, groups))
 
 
-@lru_cache(maxsize=4096)
-def _runs(holes: tuple[_Hole, ...]) -> tuple[Run, ...]:
-    """Join the holes that are next to each other. Plans that differ only in their sizes share the result."""
-    groups, end = list[list[_Hole]](), -1
-    for hole in sorted(holes):
-        if hole[0] != end:
-            groups.append([])
-        groups[-1].append(hole)
-        end = hole[0] + struct.calcsize(hole[1])
-    return tuple(map(_run, groups))
-
-
-def _run(holes: Sequence[_Hole]) -> Run:
+@lru_cache(maxsize=1024)
+def _run(holes: tuple[_Hole, ...]) -> Run:
+    """Plans that differ only in their sizes share these."""
     offsets, codes, slots, shifts = zip(*holes, strict=True)
     places = list(zip(slots, shifts, strict=True))
 

@@ -16,8 +16,10 @@ from pycudaops.testing.checks.compare import Mismatch
 
 _TOLERANCE = 1e-5  # of the size of the terms
 _STEP = 1e-6
-_OTHER_STEPS = 1e-9, 1e-3  # for kinks that are close together, and for a definition that rounds to float32
-_JITTER = 1e-3  # Inputs of few bits have ties, which this breaks.
+_LONG_STEP = 1e-3  # for a definition that rounds to float32
+_SHORT_STEP = 1e-9  # for kinks that are close together
+_BACK = 0.618  # The step back is this share of the one ahead. Equal steps could round alike, and hide that they did.
+_JITTER = 1e-3
 _KINK = 0.02  # A result is left out if its rates on the two sides differ by this share of the typical rate.
 _HUGE = 1e18
 
@@ -35,6 +37,18 @@ def _dot(a: Mapping[str, Array], b: Mapping[str, Array]) -> tuple[float, float]:
     """Return the sum of the products where `a` is not 0, and the root of the sum of their squares."""
     terms = np.concatenate([np.where(a[name] == 0, 0, a[name] * np.asarray(b[name], float)).ravel() for name in a])
     return float(terms.sum()), float(np.linalg.norm(terms))
+
+
+def _scales(x: Array) -> Array:
+    """Return each element's magnitude, or the typical one if that is more."""
+    return np.asarray(np.maximum(np.abs(x), np.median(np.abs(x)) or 1))
+
+
+def _without_ties(x: Array, rng: np.random.Generator) -> Array:
+    """Move each element a little towards the typical magnitude, which keeps it within a range such as 0 to 1."""
+    scales = _scales(x)
+    outwards = np.where(np.abs(x) < scales, 1, -1) * np.where(x < 0, -1, 1)
+    return np.asarray(x + _JITTER * rng.random(x.shape) * scales * outwards)
 
 
 class _Point:
@@ -68,12 +82,14 @@ class _Point:
 
     def _rates(self, name: str, direction: Array, weights: Mapping[str, Array], step: float) -> _Rates:
         x, kinks, count = self._values[name], 0, 0
-        ahead, behind = (self._forward(**{name: np.asarray(x + move * direction, x.dtype)}) for move in (step, -step))
+        ahead, behind = (
+            self._forward(**{name: np.asarray(x + move * direction, x.dtype)}) for move in (step, -_BACK * step)
+        )
         rates, kept, doubts = {}, {}, {}
         for y in self._covered:
             here = np.asarray(self._results[y], float)
-            after, before = (ahead[y] - here) / step, (here - behind[y]) / step
-            rate, doubt = (after + before) / 2, np.abs(after - before)
+            after, before = (ahead[y] - here) / step, (here - behind[y]) / (_BACK * step)
+            rate, doubt = (_BACK * after + before) / (1 + _BACK), np.abs(after - before)
             moving = np.abs(rate[np.isfinite(rate) & (rate != 0)])
             is_smooth = doubt <= _KINK * (np.median(moving) if moving.size else 0)
             leaning = weights[y] + np.sign(rate)  # A random mix alone could cancel a wrong factor.
@@ -85,33 +101,36 @@ class _Point:
     def check(self, name: str) -> None:
         x = self._values[name]
         weights = {y: self._rng.standard_normal(self._results[y].shape) for y in self._covered}
-        direction = self._rng.standard_normal(x.shape) * np.maximum(np.abs(x), np.median(np.abs(x)) or 1)
+        direction = self._rng.standard_normal(x.shape) * _scales(x)
         # Where the slope is infinite, as that of a root is at 0, differences say nothing.
         is_steep = ~np.isfinite(self._gradient(name, weights))
         direction = np.where(is_steep, 0, direction) if is_steep.mean() < 0.5 else direction
 
         found = self._rates(name, direction, weights, _STEP)
         if found.flaw > _TOLERANCE:
-            others = (self._rates(name, direction, weights, step) for step in _OTHER_STEPS)
-            found = min(found, *others, key=lambda each: each.flaw)
-        measured, size = _dot(found.weights, found.rates)
+            found = min(found, self._rates(name, direction, weights, _LONG_STEP), key=lambda each: each.flaw)
+        try:
+            self._require_agreement(name, direction, found)
+        except Mismatch:
+            # A short step may miss rounding altogether and look exact, so it can only clear a gradient.
+            if (closer := self._rates(name, direction, weights, _SHORT_STEP)).flaw >= found.flaw:
+                raise
+            self._require_agreement(name, direction, closer)
 
-        def require(what: str, claimed: float, claimed_size: float) -> None:
+    def _require_agreement(self, name: str, direction: Array, found: _Rates) -> None:
+        op, (measured, size) = self._op, _dot(found.weights, found.rates)
+        assert op.gradient
+        wrong = f"the gradient of {name} in {op.gradient.__name__}.reference is wrong"
+        claims = {wrong: _dot({name: direction}, {name: self._gradient(name, found.weights)})}
+        if self._derivatives.has_linear_map:
+            wrong = f"{op.tangent.__name__}.reference is wrong" if op.tangent else f"{type(op).__name__} is not linear"
+            claims[wrong] = _dot(found.weights, self._linear_map(name, direction.astype(self._values[name].dtype)))
+        for wrong, (claimed, claimed_size) in claims.items():
             if not abs(claimed - measured) <= _TOLERANCE * (size + claimed_size) + 3 * found.doubt:
                 raise Mismatch(
-                    f"{what}: along a random change of {name}, it gives the rate {claimed:.7g}, but differences of "
-                    f"{type(self._op).__name__}.reference give {measured:.7g}"
+                    f"{wrong}: along a random change of {name}, it gives the rate {claimed:.7g}, but differences of "
+                    f"{type(op).__name__}.reference give {measured:.7g}"
                 )
-
-        op, gradient = self._op, self._gradient(name, found.weights)
-        assert op.gradient
-        require(
-            f"the gradient of {name} in {op.gradient.__name__}.reference is wrong",
-            *_dot({name: direction}, {name: gradient}),
-        )
-        if self._derivatives.has_linear_map:
-            what = f"{op.tangent.__name__}.reference is wrong" if op.tangent else f"{type(op).__name__} is not linear"
-            require(what, *_dot(found.weights, self._linear_map(name, direction.astype(x.dtype))))
 
     def _linear_map(self, name: str, direction: Array) -> Mapping[str, Array]:
         if not (tangent := self._derivatives.tangent):
@@ -144,8 +163,7 @@ def check_gradient(case: Case, arrays: Sequence[Any]) -> None:
         for name in floats:
             values[name] = x = values[name].astype(np.float64)
             if name in moved:
-                tame = np.where(np.abs(x) < _HUGE, x, rng.standard_normal(x.shape))
-                values[name] = np.asarray(tame * (1 + _JITTER * rng.uniform(-1, 1, x.shape)))
+                values[name] = _without_ties(np.where(np.abs(x) < _HUGE, x, rng.standard_normal(x.shape)), rng)
         try:
             point = _Point(op, values, rng)
         except TypeError:  # A stage of a pipeline may refuse float64.

@@ -1,4 +1,4 @@
-"""Gives the self-test's jobs to worker processes, and replaces one that crashes or hangs."""
+"""Gives the self-test's assignments to worker processes, and replaces one that crashes or hangs."""
 
 import multiprocessing
 import signal
@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from pycudaops.core.cores import core_count
 from pycudaops.core.errors import UnavailableError
-from pycudaops.testing.selftest.worker import Job, Outcome, Running, Setup
+from pycudaops.testing.selftest.worker import Assignment, Finding, Running, Setup
 
 _MOST_WORKERS = 16  # Most of the time is the compiler's.
 _CARD_BYTES_EACH = 4 * 10**9  # Each has a context of its own.
@@ -46,18 +46,18 @@ class _Worker:
         status = self._process.wait()
         return f"crashed ({signal.strsignal(-status)})" if status < 0 else f"ended with status {status}"
 
-    def attempt(self, job: Job, timeout: float) -> Outcome:
+    def attempt(self, assignment: Assignment, timeout: float) -> Finding:
         kernel = None
         try:
-            self._connection.send(job)
+            self._connection.send(assignment)
             while self._connection.poll(timeout if kernel else None):
                 if not isinstance(message := self._receive(), Running):
-                    return Outcome(*message)
+                    return Finding(*message)
                 kernel = message.kernel
             failure = f"the kernel {kernel} had not ended after {timeout:g} s. If it is only slow, raise the timeout"
         except (EOFError, OSError):
             failure = f"{f'the kernel {kernel}' if kernel else 'its process'} {self._ending()}"
-        return Outcome(failure=failure, is_last=True)
+        return Finding(failure=failure, is_last=True)
 
     def kill(self) -> None:
         self._process.kill()
@@ -90,18 +90,18 @@ class Supervisor:
         with ThreadPoolExecutor(_MOST_WORKERS) as ending:
             ending.map(_Worker.kill if error else _Worker.stop, self._workers)
 
-    def outcomes(self, jobs: Sequence[Job]) -> Iterator[Outcome]:
-        """Start all the jobs, and give their outcomes in order."""
-        return self._threads.map(self._attempt, jobs)
+    def findings(self, assignments: Sequence[Assignment]) -> Iterator[Finding]:
+        """Start all the assignments, and give their findings in order."""
+        return self._threads.map(self._attempt, assignments)
 
-    def _attempt(self, job: Job) -> Outcome:
+    def _attempt(self, assignment: Assignment) -> Finding:
         worker = self._free_worker()
-        if (outcome := worker.attempt(job, self._timeout)).is_last:
+        if (finding := worker.attempt(assignment, self._timeout)).is_last:
             worker.kill()
             self._workers.remove(worker)
         else:
             self._idle.put(worker)
-        return outcome
+        return finding
 
     def _free_worker(self) -> _Worker:
         with suppress(Empty):

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pycudaops.extend import Declaration
 from pycudaops.runtime.cuda import cards
 from pycudaops.testing import Tracker
-from pycudaops.testing.selftest.finding import find_declarations
 from pycudaops.testing.selftest.supervisor import Supervisor
-from pycudaops.testing.selftest.worker import Job, Outcome, Setup
+from pycudaops.testing.selftest.targets import find_declarations
+from pycudaops.testing.selftest.worker import Assignment, Finding, Setup
 
 
 @dataclass
@@ -22,27 +22,29 @@ class Verdict:
     failures: list[str] = field(default_factory=list)
     not_run: list[str] = field(default_factory=list)  # the cases that compiled, and need a GPU
 
-    def add(self, label: str, outcome: Outcome) -> None:
-        self.worst_error = max(self.worst_error, outcome.error)
-        if outcome.needs_gpu:
-            self.not_run.append(label + outcome.needs_gpu)
-        if outcome.failure:
+    def add(self, label: str, finding: Finding) -> None:
+        self.worst_error = max(self.worst_error, finding.error)
+        if finding.needs_gpu:
+            self.not_run.append(label + finding.needs_gpu)
+        if finding.failure:
             # A compiler's many lines are the same for each case, and are shown once.
-            heading, _, details = outcome.failure.partition("\n")
+            heading, _, details = finding.failure.partition("\n")
             is_repeated = details and any(earlier.endswith(details) for earlier in self.failures)
-            self.failures.append(label + (f"{heading} (as above)" if is_repeated else outcome.failure))
+            self.failures.append(label + (f"{heading} (as above)" if is_repeated else finding.failure))
 
 
-def _jobs(target: str, number: int, declaration: Declaration, seeds: Sequence[int]) -> Iterator[tuple[str, Job]]:
-    """Give each job with the words that begin its failure."""
+def _assignments(
+    target: str, number: int, declaration: Declaration, seeds: Sequence[int]
+) -> Iterator[tuple[str, Assignment]]:
+    """Give each assignment with the words that begin its failure."""
     if seeds and declaration.random_case:
         for seed in seeds:
-            yield f"seed {seed}: {declaration.random_case(seed)}: ", Job(target, number, "seed", seed)
+            yield f"seed {seed}: {declaration.random_case(seed)}: ", Assignment(target, number, "seed", seed)
     else:
         for i, case in enumerate(declaration.cases()):
-            yield f"{case}: ", Job(target, number, "case", i)
+            yield f"{case}: ", Assignment(target, number, "case", i)
     for i in range(len(declaration.bad_calls)):
-        yield "", Job(target, number, "bad call", i)
+        yield "", Assignment(target, number, "bad call", i)
 
 
 def run(
@@ -50,20 +52,20 @@ def run(
 ) -> list[Verdict]:
     """`targets` are for `find_declarations`. With `seeds`, random cases take the place of the fixed ones, if any."""
     layers = [
-        (declaration.layer.__name__, list(_jobs(target, number, declaration, seeds)))
+        (declaration.layer.__name__, list(_assignments(target, number, declaration, seeds)))
         for target in targets
         for number, declaration in enumerate(find_declarations(target))
     ]
     verdicts = []
     with Supervisor(Setup(emulate, cards.imitated, sys.path), timeout) as supervisor:
-        outcomes = supervisor.outcomes([job for _, jobs in layers for _, job in jobs])
-        for name, jobs in layers:
-            cases = sum(job.kind != "bad call" for _, job in jobs)
+        findings = supervisor.findings([assignment for _, assignments in layers for _, assignment in assignments])
+        for name, assignments in layers:
+            cases = sum(assignment.kind != "bad call" for _, assignment in assignments)
             verdicts.append(verdict := Verdict(name, cases, 0.0, supervisor.where))
-            theirs = itertools.islice(outcomes, len(jobs))
-            tracked = track(theirs, total=len(jobs), description=name) if track else theirs
-            for (label, _), outcome in zip(jobs, tracked, strict=True):
-                verdict.add(label, outcome)
+            theirs = itertools.islice(findings, len(assignments))
+            tracked = track(theirs, total=len(assignments), description=name) if track else theirs
+            for (label, _), finding in zip(assignments, tracked, strict=True):
+                verdict.add(label, finding)
             if not cases:
                 verdict.failures.append("no cases are declared")
     return verdicts

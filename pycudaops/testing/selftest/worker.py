@@ -1,6 +1,6 @@
 """The process that runs the self-test's cases, since a wrong kernel can crash it, hang it or spoil its context.
 
-Its argument is the descriptor of a connection, which brings a `Setup`, and then one `Job` at a time.
+Its argument is the descriptor of a connection, which brings a `Setup`, and then one `Assignment` at a time.
 """
 
 import signal
@@ -18,7 +18,7 @@ from pycudaops.runtime.gpu import Gpu
 from pycudaops.testing.checks.attempts import Checks, locate
 from pycudaops.testing.checks.compare import Mismatch
 from pycudaops.testing.checks.watching import NeedsGpu
-from pycudaops.testing.selftest.finding import find_declarations
+from pycudaops.testing.selftest.targets import find_declarations
 
 
 class Setup(NamedTuple):
@@ -32,7 +32,7 @@ class Ready(NamedTuple):
     card_bytes: int | None
 
 
-class Job(NamedTuple):
+class Assignment(NamedTuple):
     target: str  # for `find_declarations`
     declaration: int  # its number among the target's
     kind: str  # "case", "seed" or "bad call"
@@ -43,7 +43,7 @@ class Running(NamedTuple):
     kernel: str | None
 
 
-class Outcome(NamedTuple):
+class Finding(NamedTuple):
     error: float = 0.0  # the worst, as a share of the tolerance
     failure: str | None = None
     needs_gpu: str | None = None
@@ -60,23 +60,23 @@ def _cases(target: str, declaration: int) -> list[Case]:
     return list(_declarations(target)[declaration].cases())
 
 
-def _attempt(checks: Checks, job: Job) -> Outcome:
+def _attempt(checks: Checks, assignment: Assignment) -> Finding:
     try:
-        declaration = _declarations(job.target)[job.declaration]
-        if job.kind == "bad call":
-            checks.bad_call(declaration.bad_calls[job.number])
-            return Outcome()
-        draw = declaration.random_case if job.kind == "seed" else None
-        case = draw(job.number) if draw else _cases(job.target, job.declaration)[job.number]
-        return Outcome(checks.case(case, checks_gradient=declaration.check_gradient))
+        declaration = _declarations(assignment.target)[assignment.declaration]
+        if assignment.kind == "bad call":
+            checks.bad_call(declaration.bad_calls[assignment.number])
+            return Finding()
+        draw = declaration.random_case if assignment.kind == "seed" else None
+        case = draw(assignment.number) if draw else _cases(assignment.target, assignment.declaration)[assignment.number]
+        return Finding(checks.case(case, checks_gradient=declaration.check_gradient))
     except UnavailableError:
         raise
     except NeedsGpu as error:
-        return Outcome(needs_gpu=str(error))
+        return Finding(needs_gpu=str(error))
     except (Mismatch, Error, ValueError, TypeError) as error:
-        return Outcome(failure=str(error), is_last=isinstance(error, DeviceError))
+        return Finding(failure=str(error), is_last=isinstance(error, DeviceError))
     except Exception:
-        return Outcome(failure=traceback.format_exc(limit=-3).rstrip())
+        return Finding(failure=traceback.format_exc(limit=-3).rstrip())
 
 
 def serve(connection: Connection) -> None:
@@ -86,8 +86,8 @@ def serve(connection: Connection) -> None:
     try:
         where = locate(setup.emulate)
         connection.send(Ready(where, None if setup.emulate else Gpu.default().context.device.total_memory()))
-        while job := connection.recv():
-            connection.send(_attempt(checks, job))
+        while assignment := connection.recv():
+            connection.send(_attempt(checks, assignment))
     except (Error, ValueError) as error:
         connection.send(UnavailableError(str(error)))
     except EOFError:

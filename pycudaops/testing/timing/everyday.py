@@ -5,14 +5,16 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pycudaops import Argsort, GaussianPool, KernelRegistry
+from pycudaops import Argsort, GaussianPool, KernelRegistry, NearestUpsample
 from pycudaops.core.source import Source
+from pycudaops.extend.caller import KEPT_SHAPES
 from pycudaops.runtime.compile.compiler import compile_for_card
 from pycudaops.runtime.gpu import Gpu
 from pycudaops.testing.checks.compare import Mismatch
@@ -82,6 +84,23 @@ def _module_rows(torch: Any, ours: Any) -> Iterator[Row]:
     yield Row("the same, and its gradient", partial(both_passes, mine), "nn.Upsample", partial(both_passes, theirs))
 
 
+def _changing_shape_rows(torch: Any, ours: Any) -> Iterator[Row]:
+    x, module = torch.randn(4 * KEPT_SHAPES, 1, 4, 8, device="cuda"), ours.NearestUpsample(2)
+
+    def row(label: str, call: Callable[[Any], Any], shapes: int) -> Row:
+        """The peer goes round as many tensors, which all have one shape."""
+        counts = np.random.default_rng(0).permutation(shapes) + 1
+        changing, fixed = ([x[:count] for count in each] for each in (counts, [shapes // 2] * shapes))
+        for tensor in (*changing, *fixed):
+            call(tensor)
+        mine, theirs = itertools.cycle(changing), itertools.cycle(fixed)
+        return Row(label, lambda: call(next(mine)), "a fixed shape", lambda: call(next(theirs)), is_checked=False)
+
+    for name, call in (("layer", partial(NearestUpsample(2).fprop, inference=True)), ("module", module)):
+        yield row(f"NearestUpsample {name}, a shape seen before among 4,000", call, shapes=4000)
+        yield row(f"NearestUpsample {name}, a new shape at each call", call, shapes=len(x))
+
+
 def _sorting_rows(torch: Any, ours: Any) -> Iterator[Row]:
     def top(label: str, k: int, given: Call, is_checked: bool = True) -> Row:
         def values(topk: Any) -> Any:
@@ -97,7 +116,7 @@ def _sorting_rows(torch: Any, ours: Any) -> Iterator[Row]:
 
     x = torch.randn(4096, 64, device="cuda", dtype=torch.bfloat16)
     yield top("top 2 of (4096, 64) bfloat16", 2, lambda: x)
-    x = torch.randn(8192, 256, device="cuda")  # A layer keeps fewer row counts than this in mind.
+    x = torch.randn(2 * KEPT_SHAPES, 256, device="cuda")
     views = itertools.cycle([x[:count] for count in np.random.default_rng(0).permutation(len(x)) + 1])
     yield top("top 8 of 256, with a new row count at each call", 8, partial(next, views), is_checked=False)
     x = torch.randn(1, 2**26, device="cuda")
@@ -112,19 +131,24 @@ def _sorting_rows(torch: Any, ours: Any) -> Iterator[Row]:
 
 
 def _blurring_rows(torch: Any, ours: Any) -> Iterator[Row]:
-    def blur(shape: tuple[int, ...], window: int, sigma: Call, note: str = "") -> Row:
+    def blur(shape: tuple[int, ...], window: int, sigma: Call, peer: str, note: str = "") -> Row:
         x = torch.rand(shape, device="cuda")
         return Row(
             f"blur of {shape}, window {window}{note}",
             lambda: ours.gaussian_blur(x, window, sigma()),
-            "two conv2d",
-            lambda: separable_blur(torch, x, window, sigma()),
+            peer,
+            lambda: peers[peer](x, window, sigma()),
             is_checked=not note,
         )
 
+    peers: dict[str, Any] = {"two conv2d": partial(separable_blur, torch)}
+    if find_spec("torchvision"):
+        peers["torchvision"] = import_module("torchvision.transforms.v2.functional").gaussian_blur
     for shape, window in (*(((1, 3, 1080, 1920), window) for window in (15, 17, 61)), ((256, 3, 224, 224), 23)):
-        yield blur(shape, window, partial(float, window / 6))
-    yield blur((64, 3, 224, 224), 23, partial(np.random.default_rng(0).uniform, 0.1, 2), ", with a new sigma each time")
+        yield blur(shape, window, partial(float, window / 6), peer="two conv2d")
+    new_sigma = partial(np.random.default_rng(0).uniform, 0.1, 2)
+    for count, window in ((1, 3), (1, 5), (1, 15), (1, 23), (64, 23)):
+        yield blur((count, 3, 224, 224), window, new_sigma, list(peers)[-1], ", with a new sigma each time")
 
 
 def timings(torch: Any) -> Iterator[dict[str, Any]]:
@@ -132,7 +156,7 @@ def timings(torch: Any) -> Iterator[dict[str, Any]]:
     groups = [_gpuarray_rows()]
     if torch:
         ours = import_module("pycudaops.interop.torch")
-        groups += [rows(torch, ours) for rows in (_module_rows, _sorting_rows, _blurring_rows)]
+        groups += [rows(torch, ours) for rows in (_module_rows, _changing_shape_rows, _sorting_rows, _blurring_rows)]
     for row in itertools.chain(*groups):
         if row.is_checked and not torch.allclose(row.ours(), row.theirs(), rtol=0.01, atol=0.002):
             raise Mismatch(f"{row.label}: {row.peer} computes something else")
