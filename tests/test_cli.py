@@ -24,6 +24,7 @@ def declared(folder, cases):
     return path
 
 
+@pytest.mark.slow
 def test_selftest_passes_and_says_where_it_ran(tmp_path):
     result = invoke("selftest", path := declared(tmp_path, "ours.DECLARATION.tiny"), "--emulate")
     assert result.exit_code == 0

@@ -71,6 +71,7 @@ def test_an_edit_takes_effect_for_the_next_new_layer(device):
     ],
     ids=["reference", "plan", "bad call", "CUDA", "Python", "no declaration"],
 )
+@pytest.mark.slow
 def test_the_selftest_explains_a_fault(selftest, change, status, message):
     edit(*change)
     result = selftest()

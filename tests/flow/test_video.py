@@ -176,6 +176,7 @@ def assert_no_pair_is_wrong(whole, damaged):
 
 
 @pytest.mark.parametrize("name", CLIPS)
+@pytest.mark.slow
 def test_a_video_that_is_cut_anywhere(video, tmp_path, name):
     content, places, draw = video(name).read_bytes(), packet_places(video(name)), random.Random(name)
     for offset, size in draw.sample(places[5:], 6):

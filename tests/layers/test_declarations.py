@@ -39,6 +39,7 @@ def bits(results):
 
 
 @pytest.mark.parametrize("layer", DECLARATIONS)
+@pytest.mark.slow
 def test_repr_and_pickle_rebuild_the_layer(layer):
     for case in DECLARATIONS[layer].cases():
         inputs = case.inputs(generator_for(case))

@@ -165,7 +165,7 @@ int cuStreamWaitEvent(long stream, long event, unsigned flags) { may_block(); re
 int cuStreamSynchronize(long stream) { may_block(); return note("synchronize", stream); }
 int cuStreamGetCaptureInfo_v2(long stream, int* status, uint64_t* number) {
     *number = *status = stream == stub_capturing;
-    return OK;
+    return current() ? OK : INVALID_CONTEXT;
 }
 int cuModuleUnload(uint64_t module) { may_block(); return OK; }
 int cuLaunchKernel(uint64_t function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,

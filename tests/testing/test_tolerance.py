@@ -18,6 +18,7 @@ def check(found, reference, inputs, tolerance=None):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(("rows", "sign"), [(16384, np.positive), (65536, np.abs)])
+@pytest.mark.slow
 def test_a_long_sum(rows, sign, dtype):
     x, y = (sign(random_array(np.random.default_rng(seed), (rows, 64), dtype)) for seed in (0, 1))
     terms = x.astype(np.float32) * y.astype(np.float32)

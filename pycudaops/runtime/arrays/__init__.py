@@ -3,7 +3,7 @@
 None of these modules imports its library: an array of that kind shows that it is there.
 """
 
-from typing import Any
+from typing import Any, cast
 
 from pycudaops.core.elements import Array
 from pycudaops.runtime.arrays.base import ArrayLibrary, Stream, View, Views
@@ -13,7 +13,7 @@ from pycudaops.runtime.arrays.gpuarray import GPUARRAYS
 from pycudaops.runtime.arrays.jax import JAX
 from pycudaops.runtime.arrays.numpy import NUMPY
 from pycudaops.runtime.arrays.torch import TENSORS
-from pycudaops.runtime.cuda import libcuda
+from pycudaops.runtime.gpu import Gpu
 
 LIBRARIES: list[ArrayLibrary] = [Views(), NUMPY, GPUARRAYS, TENSORS, CUPY, JAX]
 
@@ -41,10 +41,14 @@ def current_stream(array: Any) -> Stream | None:
 def as_left_on(stream: Stream | None, array: Any, name: str) -> Any:
     """Return an array such that a call on it is ordered, both ways, with the `stream` that was current earlier."""
     now = stream and current_stream(array)
-    # Work outside a graph capture cannot be tied to work inside it. Whoever launches the graph orders the two.
-    if not (stream and now) or now[0] == stream[0] or libcuda.capture_of(now[0]) != libcuda.capture_of(stream[0]):
+    if not (stream and now) or now[0] == stream[0]:
         return array
-    return view(array, name)._replace(stream=stream[0], data=array)
+    found = view(array, name)
+    context = cast(Gpu, found.traits.device).context
+    # Work outside a graph capture cannot be tied to work inside it. Whoever launches the graph orders the two.
+    if context.capture_of(now[0]) != context.capture_of(stream[0]):
+        return array
+    return found._replace(stream=stream[0], data=array)
 
 
 def on_device(array: Any) -> bool:

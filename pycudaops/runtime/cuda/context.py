@@ -125,6 +125,12 @@ class Context:
         unique, into_unique = _asking.answer
         return not (driver.forked or self._get_id(None, into_unique)) and unique.value == self.unique
 
+    def capture_of(self, stream: int) -> int:
+        """Return the number of the graph capture that is recording a stream's work, or 0 if that work simply runs."""
+        if not stream:
+            return 0  # The default stream cannot be captured.
+        return libcuda.capture_of(stream) if self.is_current() else self.call(libcuda.capture_of, stream)
+
     def is_alive(self) -> bool:
         handle = None if driver.forked else libcuda.pointer_context(self._witness)
         return handle is not None and libcuda.context_id(handle) == self.unique

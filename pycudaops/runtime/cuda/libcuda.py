@@ -153,9 +153,6 @@ def wait_for_context() -> None:
 
 
 def capture_of(stream: int) -> int:
-    """Return the number of the graph capture that is recording the stream's work, or 0 if that work simply runs."""
-    if not stream:
-        return 0  # The default stream cannot be captured.
     status, number = c_int(), c_uint64()
     _call("cuStreamGetCaptureInfo_v2", c_void_p(stream), byref(status), byref(number), None, None, None)
     return number.value if status.value else 0

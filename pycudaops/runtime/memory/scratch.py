@@ -38,7 +38,7 @@ class ScratchSpace:
         def queue_with_scratch(values: tuple[Any, ...], streams: Streams) -> None:
             capture = 0
             for stream in streams:  # One that is under capture draws the others in.
-                if stream and (capture := libcuda.capture_of(stream)):
+                if stream and (capture := self._context.capture_of(stream)):
                     break
             if borrow and (loan := borrow(size, capture)):
                 queue((*values, loan[1]), streams)  # The library lends it again only to later work on this stream.

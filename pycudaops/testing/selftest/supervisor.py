@@ -1,9 +1,11 @@
 """Gives the self-test's assignments to worker processes, and replaces one that crashes or hangs."""
 
 import multiprocessing
+import os
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -24,12 +26,18 @@ _PROGRAM = "import sys; sys.path.insert(0, sys.argv[2]); from pycudaops.testing.
 
 
 class _Worker:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, folder: str) -> None:
         self._connection, theirs = multiprocessing.Pipe()
         command = [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno()), str(Path(__file__).parents[3])]
         # What a user's kernel prints goes to standard error, so that it cannot spoil a report in JSON.
         with theirs:
-            self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, stdout=2)
+            self._process = subprocess.Popen(
+                command,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.PIPE,
+                stdout=2,
+                env=os.environ | {"TMPDIR": folder},
+            )
         self._connection.send(setup)
         try:
             self.ready = self._receive()
@@ -60,11 +68,11 @@ class _Worker:
         return Finding(failure=failure, is_last=True)
 
     def kill(self) -> None:
-        self._process.kill()
-        self._process.wait()
+        with self._process:
+            self._process.kill()
 
     def stop(self) -> None:
-        """Let it end by itself if it will, which removes its temporary files and lets a sanitizer report."""
+        """Let it end by itself if it will, which lets a sanitizer report."""
         with suppress(OSError, subprocess.TimeoutExpired):
             self._connection.send(None)
             self._process.wait(_SECONDS_TO_END)
@@ -75,7 +83,8 @@ class Supervisor:
     """Use it in a `with`. It raises `UnavailableError` if the self-test cannot run. `timeout` is for one launch."""
 
     def __init__(self, setup: Setup, timeout: float) -> None:
-        self._setup, self._timeout, first = setup, timeout, _Worker(setup)
+        self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)  # A crash leaves a worker's files there.
+        self._setup, self._timeout, first = setup, timeout, _Worker(setup, self._folder.name)
         self._workers, self._idle = [first], SimpleQueue[_Worker]()
         self._idle.put(first)
         self.where, card_bytes = first.ready
@@ -89,6 +98,7 @@ class Supervisor:
         self._threads.shutdown(wait=False, cancel_futures=True)
         with ThreadPoolExecutor(_MOST_WORKERS) as ending:
             ending.map(_Worker.kill if error else _Worker.stop, self._workers)
+        self._folder.cleanup()
 
     def findings(self, assignments: Sequence[Assignment]) -> Iterator[Finding]:
         """Start all the assignments, and give their findings in order."""
@@ -108,7 +118,7 @@ class Supervisor:
             return self._idle.get_nowait()
         while True:
             try:
-                self._workers.append(worker := _Worker(self._setup))
+                self._workers.append(worker := _Worker(self._setup, self._folder.name))
                 return worker
             except UnavailableError:  # The card may be full, or allow only one process.
                 if not self._workers:

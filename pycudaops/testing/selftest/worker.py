@@ -3,8 +3,10 @@
 Its argument is the descriptor of a connection, which brings a `Setup`, and then one `Assignment` at a time.
 """
 
+import os
 import signal
 import sys
+import threading
 import traceback
 from functools import cache
 from multiprocessing.connection import Connection
@@ -94,6 +96,13 @@ def serve(connection: Connection) -> None:
         pass  # The supervisor has gone.
 
 
+def _end_with_the_supervisor() -> None:
+    """Standard input closes when that ends in any way. A kernel that hangs would otherwise run for ever."""
+    os.read(0, 1)
+    os._exit(1)
+
+
 def main() -> None:
+    threading.Thread(target=_end_with_the_supervisor, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it at once, even inside a kernel, and says nothing.
     serve(Connection(int(sys.argv[1])))
