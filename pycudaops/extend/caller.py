@@ -136,10 +136,9 @@ class Caller:
                 else:
                     views.append(library_of[type(array)].view(array, name))
             traits, addresses, ends, streams, data = zip(*views)  # noqa: B905
-            key = alpha != 1.0 or beta != 0.0, traits
-            input_shape, new, pairs, device, queue, more_streams, must_wait = self._checked.get(key) or self._check(
-                *key
-            )
+            blends = alpha != 1.0 or beta != 0.0
+            checked = self._checked.get((blends, traits)) or self._check(blends, traits)
+            input_shape, new, pairs, device, queue, more_streams, must_wait = checked
 
             for i, j in pairs:
                 if device is None:

@@ -1,6 +1,7 @@
 """`Layer`: an operator's hyperparameters, and what `bprop` needs from the last `fprop`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
+from itertools import zip_longest
 from typing import Any, Generic, TypeVar
 
 from pycudaops.core.arguments import Checker
@@ -8,12 +9,13 @@ from pycudaops.core.bounded import BoundedCache
 from pycudaops.core.elements import Shape
 from pycudaops.core.errors import arguments_of, name_owner
 from pycudaops.core.hyperparameters import Hyperparameters
+from pycudaops.core.picking import picker
 from pycudaops.core.spec import ArraySpec
 from pycudaops.extend.caller import KEPT_SHAPES, Caller, Owner
 from pycudaops.extend.derivatives import Unwanted, derivatives_of, gradient_of
 from pycudaops.extend.op import Op
-from pycudaops.runtime.arrays import as_left_on, current_stream, view
-from pycudaops.runtime.arrays.base import Stream
+from pycudaops.runtime.arrays import as_left_on, current_stream, library_of
+from pycudaops.runtime.arrays.base import Stream, Traits
 
 OpType = TypeVar("OpType", bound=Op)
 
@@ -38,7 +40,9 @@ class Layer(Hyperparameters, Generic[OpType]):
         # Where each value that the gradient takes is among a call's inputs, results and scalars.
         forward, ignored = derivatives.forward, getattr(op, "gradient_ignores", ())
         names = (*forward.inputs, *forward.results, *forward.scalars)
-        self._kept = {name: names.index(name) for name in derivatives.kept if name not in ignored}
+        self._kept = tuple(name for name in derivatives.kept if name not in ignored)
+        self._pick_kept = picker([names.index(name) for name in self._kept])
+        self._takes_kept_in_order = derivatives.gradient and derivatives.gradient.inputs[1:] == self._kept
 
     def fprop(
         self,
@@ -58,8 +62,7 @@ class Layer(Hyperparameters, Generic[OpType]):
             self._last.input_shape = input_shape
             if self._kept:
                 values = inputs + (results if type(results) is tuple else (results,)) + scalars
-                self._last.values = {name: values[position] for name, position in self._kept.items()}
-                self._last.stream = current_stream(inputs[0])
+                self._last.values, self._last.stream = self._pick_kept(values), current_stream(inputs[0])
         return out if type(out) is tuple else results
 
     def bprop(
@@ -79,18 +82,22 @@ class Layer(Hyperparameters, Generic[OpType]):
         input's shape comes from `input_shape`, else `out`, else the last `fprop`. With `wanted`, only the inputs that
         it names get a gradient, and the others get None.
         """
-        if more:
-            self._name_gradients(more, named)
-        for name in self._kept:
-            if named.get(name) is None:
-                self._recall(name, named)
+        kept, stream = self._last.values, self._last.stream
+        # Small calls spend their time here, so the usual one passes on what was kept as it is.
+        is_usual = self._takes_kept_in_order and not (more or named) and len(kept) == len(self._kept)
+        if not (is_usual := is_usual and (stream is None or stream == current_stream(dy))):
+            if more:
+                self._name_gradients(more, named)
+            for name, value in zip_longest(self._kept, kept):
+                if named.get(name) is None:
+                    self._recall(name, value, named)
         if self._gradient_takes_shape:
             shape: Shape | None = self.find_input_shape(dy, out, input_shape)
         else:
             shape = None if input_shape is None else Checker(self).shape("input_shape", input_shape)
         key = shape, () if wanted is None else self._unwanted(wanted)
         backward = self._backward.get(key) or self._backward.keep(key, self._new_backward(*key))
-        inputs, scalars = backward.bind((dy,), named) if named or backward.needs_no_binding != 1 else ((dy,), ())
+        inputs, scalars = ((dy, *kept), ()) if is_usual else backward.bind((dy,), named)
         return backward.call(inputs, out, alpha, beta, scalars)[0]
 
     def find_input_shape(self, dy: Any, out: Any = None, input_shape: Shape | None = None) -> Shape:
@@ -100,7 +107,7 @@ class Layer(Hyperparameters, Generic[OpType]):
         if type(out) in (tuple, list):
             primals = self._derivatives.outgoing.values()
             out = dict(zip(primals, out, strict=False)).get(self._derivatives.forward.inputs[0])
-        return self.default_input_shape(dy) if out is None else self.spec_of(out, "out").shape
+        return self.default_input_shape(dy) if out is None else self._traits(out, "out").shape
 
     def default_input_shape(self, dy: Any) -> Shape:
         """Return that of the last `fprop`. A layer that can tell it from `dy` overrides this."""
@@ -112,12 +119,15 @@ class Layer(Hyperparameters, Generic[OpType]):
 
     def spec_of(self, array: Any, name: str) -> ArraySpec:
         """Return the shape and type of an argument, whichever library's array it is."""
+        traits = self._traits(array, name)
+        return ArraySpec(traits.shape, traits.dtype, name)
+
+    def _traits(self, array: Any, name: str) -> Traits:
         try:
-            traits = view(array, name).traits
+            return library_of[type(array)].view(array, name).traits
         except (ValueError, TypeError) as error:
             name_owner(error, self._owner.name)
             raise
-        return ArraySpec(traits.shape, traits.dtype, name)
 
     def _unwanted(self, wanted: Collection[str]) -> Unwanted:
         if not isinstance(wanted, tuple | list | set | frozenset):
@@ -134,7 +144,7 @@ class Layer(Hyperparameters, Generic[OpType]):
         return Caller(backward, self._owner, derivatives.gradient, unwanted, input_shape if leads else None)
 
     def _name_gradients(self, more: tuple[Any, ...], named: dict[str, Any]) -> None:
-        _, *names = self._derivatives.incoming
+        names = list(self._derivatives.incoming)[1:]
         if len(more) > len(names) or not named.keys().isdisjoint(names[: len(more)]):
             raise TypeError(
                 f"{self._owner.name}: bprop takes the gradients {', '.join(self._derivatives.incoming)}, once each, "
@@ -142,10 +152,10 @@ class Layer(Hyperparameters, Generic[OpType]):
             )
         named.update(zip(names, more, strict=False))
 
-    def _recall(self, name: str, named: dict[str, Any]) -> None:
+    def _recall(self, name: str, value: Any, named: dict[str, Any]) -> None:
         """Put a value of the last `fprop` in `named`. An optional input that is given there as None stays out."""
         assert self._derivatives.gradient
-        if (value := self._last.values.get(name)) is not None and name not in self._derivatives.gradient.scalars:
+        if value is not None and name not in self._derivatives.gradient.scalars:
             value = as_left_on(self._last.stream, value, name)
         if name in self._derivatives.gradient.optional:
             named.setdefault(name, value)
@@ -160,5 +170,5 @@ class _LastCall:
 
     def __init__(self) -> None:
         self.input_shape: Shape | None = None
-        self.values: Mapping[str, Any] = {}
+        self.values: tuple[Any, ...] = ()  # those that the layer keeps, in their order
         self.stream: Stream | None = None

@@ -135,7 +135,10 @@ class Selection(Layer[_Selecting], ABC):
         range, which waits for the device; with `check=False` a stray one is skipped instead. The input's shape comes
         from `input_shape`, else `out`, else the last `fprop`; a full sort takes it from `dy` instead of the last.
         """
-        if (check if type(check) is bool else Checker(self).flag("check", check)) and indices is not None:
+        check = check if type(check) is bool else Checker(self).flag("check", check)
+        if indices is None:
+            return super().bprop(dy, out=out, alpha=alpha, beta=beta, input_shape=input_shape)
+        if check:
             self._refuse_strays(dy, indices, self.find_input_shape(dy, out, input_shape))
         return super().bprop(dy, indices=indices, out=out, alpha=alpha, beta=beta, input_shape=input_shape)
 

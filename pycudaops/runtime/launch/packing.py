@@ -13,6 +13,7 @@ import numpy as np
 from pycudaops.core.elements import DType
 from pycudaops.core.errors import PlanError
 from pycudaops.core.geometry import VECTOR_BYTES
+from pycudaops.core.picking import picker
 from pycudaops.core.plan import Buffer, Launch, Limits, Scalar
 from pycudaops.runtime.compile.signature import CType, Signature
 
@@ -178,7 +179,7 @@ def _run(holes: tuple[_Hole, ...]) -> Run:
         return [values[slot] + shift if shift else values[slot] for slot, shift in places]
 
     layout = struct.Struct("=" + "".join(code[1:] for code in codes))
-    return layout.pack_into, offsets[0], pick if any(shifts) or len(slots) == 1 else operator.itemgetter(*slots)
+    return layout.pack_into, offsets[0], pick if any(shifts) else picker(slots)
 
 
 class Compiled(NamedTuple):
