@@ -45,6 +45,8 @@ def _warp(b: Image.Image, flow: Array) -> Image.Image:
 def shade(flow: Array) -> tuple[Image.Image, float]:
     """Return a picture of the flow, and the pixels of motion that get full colour."""
     fastest = max(float(np.percentile(np.linalg.norm(flow, axis=2), 99)), 1)
+    # The wheel dims what is faster than its scale, which would look like a blot, so that gets full colour instead.
+    flow = flow / np.maximum(np.linalg.norm(flow, axis=2, keepdims=True) / (0.999 * fastest), 1)
     return Image.fromarray(colour_flow(flow, scale=fastest)), fastest
 
 
