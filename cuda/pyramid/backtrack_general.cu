@@ -29,9 +29,9 @@ struct Shared {
     unsigned gains, taps;
 };
 
-extern "C" __global__ void backtrack_tiles(const T* __restrict__ upper, T* lower, unsigned char* edges, int saving,
-                                           int margin, const __grid_constant__ Level level, const Tiles tiles,
-                                           const Shared shared) {
+extern "C" __global__ void __launch_bounds__(256)
+backtrack_tiles(const T* __restrict__ upper, T* lower, unsigned char* edges, int saving, int margin,
+                const __grid_constant__ Level level, const Tiles tiles, const Shared shared) {
     const int pitch = tiles.columns + 1, cells = (tiles.rows + 1) * pitch;
     Accumulator* const gains = shared_array<Accumulator>(shared.gains);
     unsigned char* const taps = shared_array<unsigned char>(shared.taps);  // of each winner in its window
