@@ -311,7 +311,7 @@ def test_scratch_is_the_librarys(library):
     gpu = Gpu.of(Context.primary(0))
     gpu.release_memory()
     WIDE.fprop(library.upload(X))
-    assert not gpu._scratch
+    assert gpu._scratch.kept_bytes() == 0
 
 
 def test_threads_on_their_own_streams(library):
@@ -394,8 +394,8 @@ context.pop(); context.detach(); theirs()
 import os; os.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'backend:cudaMallocAsync'
 import torch
 wide, x = GaussianPool(131, 1, 65), torch.tensor(X, device="cuda")
-expected = wide.fprop(x)
-with torch.cuda.graph(graph := torch.cuda.CUDAGraph()): y = wide.fprop(x)
+y = torch.zeros_like(expected := wide.fprop(x))
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()): wide.fprop(x, out=y)
 graph.replay(); assert torch.equal(y, expected)
 """,
     "cupy per-thread": """

@@ -85,7 +85,7 @@ MISTAKES = {
         [BACKWARD, "weight_gradient"],
     ),
     "a loop never ends": (
-        [(SUM, "for (volatile int spin = 0; !spin;) dweight[c] = sum;")],
+        [(SUM, "while (*(volatile char*)(dweight + c) != 77) *(volatile char*)(dweight + c) = sum > 0;")],
         [BACKWARD, "the kernel weight_gradient had not ended after 3 s"],
     ),
     "a wide index is wrong": (

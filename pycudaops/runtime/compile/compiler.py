@@ -1,4 +1,4 @@
-"""Compiles a source for a card with PyCUDA's `SourceModule`, through the disk cache."""
+"""Compiles a source for a card with PyCUDA's compiler, through the disk cache."""
 
 import os
 import re
@@ -81,16 +81,16 @@ def _outline(source: Source, named: bool, nvcc: Path, options: list[str], privat
     return outline
 
 
-def _source_module(text: str, target: toolkit.Target, private: Path, **options: Any) -> bytes:
+def _run_nvcc(text: str, target: toolkit.Target, **options: Any) -> bytes:
+    """This is the compiling half of `SourceModule`.
+
+    Its other half loads the code while it holds the GIL. Loading waits for the device, so that would deadlock with any
+    host callback in Python that is still queued.
+    """
     import pycuda.compiler
 
-    options |= {"nvcc": str(target.nvcc), "no_extern_c": True, "cache_dir": str(private)}
-    if target.ptx or "PYCUDA_DISABLE_CACHE" in os.environ:  # `SourceModule` would leave no image behind.
-        return bytes(pycuda.compiler.compile(text, target="ptx" if target.ptx else "cubin", **options))
-    # PyCUDA shows no function's handle, which a launch on another library's stream needs, so only the cubin is used.
-    # The driver loads it again for us. To unload its own module, PyCUDA would wait for the device and hold the GIL.
-    driver.keep_for_good(pycuda.compiler.SourceModule(text, **options))
-    return next(private.glob("[0-9a-f]" * 32 + ".cubin")).read_bytes()
+    options |= {"nvcc": str(target.nvcc), "no_extern_c": True, "cache_dir": False}
+    return bytes(pycuda.compiler.compile(text, target="ptx" if target.ptx else "cubin", **options))
 
 
 def _compile(source: Source, target: toolkit.Target, private: Path, *, named: bool, reflects: bool) -> cache.Binary:
@@ -100,9 +100,7 @@ def _compile(source: Source, target: toolkit.Target, private: Path, *, named: bo
         text += "".join(f"#undef {name}\n" for name, _ in source.macros)
         text = reflection.HEADER.read_text() + text + reflection.generate(outline, "__device__")
     try:
-        image = _source_module(
-            text, target, private, arch=arch, options=[*options, "--keep", "--keep-dir", str(private)]
-        )
+        image = _run_nvcc(text, target, arch=arch, options=[*options, "--keep", "--keep-dir", str(private)])
     except driver.load().CompileError as error:
         output = "".join(os.fsdecode(stream) for stream in (error.stdout, error.stderr) if stream)
         raise _failure(source, output, private) from None
@@ -172,7 +170,7 @@ def check_compiles(source: Source, architecture: int) -> bool:
 
 
 def compile_for_card(source: Source, architecture: int, *, named: bool) -> cache.Binary:
-    """Call this with the card's context current.
+    """Return the code of `source`, from the cache or else from nvcc.
 
     With `named`, which plans need, signatures have the names of parameters and fields, and a macro that `#if` misses is
     an error. Without it, any source that nvcc takes will do.

@@ -66,5 +66,5 @@ class Modules:
         with self._compiling[source, named]:
             if not self._is_loaded(source, named, check_system_headers):
                 context, digest = self._context, source.files().digest
-                binary = context.call_with_pycuda(lambda: compile_for_card(source, context.architecture, named=named))
+                binary = compile_for_card(source, context.architecture, named=named)
                 self._loaded[source, named] = Module(context, binary, digest)
