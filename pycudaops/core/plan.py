@@ -1,6 +1,6 @@
 """Launch plans: what to run for one call, as plain data that the GPU and the host emulator both execute."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from math import gcd, prod
 from numbers import Integral
@@ -87,6 +87,17 @@ class Scalar:
 
     name: str
     slot: int
+
+
+@dataclass(frozen=True)
+class Computed:
+    """An argument that the host works out from a call's `scalars`, such as a filter's taps from its sigma."""
+
+    function: Callable[..., Any]
+    scalars: tuple[Scalar, ...]
+
+    def then(self, step: Callable[[Any], Any]) -> "Computed":
+        return Computed(lambda *values: step(self.function(*values)), self.scalars)
 
 
 def as_dim3(name: str, value: Any, most: Dim3 = MAX_GRID) -> Dim3:

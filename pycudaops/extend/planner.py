@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from pycudaops.core.plan import (
     SCRATCH,
     SCRATCH_ALIGNMENT,
     Buffer,
+    Computed,
     Launch,
     Limits,
     Plan,
@@ -121,6 +122,10 @@ class Planner:
             cause = f"the keyword-only parameters of reference are {list(self._scalars)}"
             raise _blame_the_plan(f"asks for the scalar {name}", cause)
         return self._scalars[name]
+
+    def computed(self, function: Callable[..., Any], *scalars: str) -> Computed:
+        """Return the argument for `function` of the scalars with these names. It runs whenever their values change."""
+        return Computed(function, tuple(map(self.scalar, scalars)))
 
     def scratch(self, shape: int | Sequence[int], dtype: DTypeLike) -> Buffer:
         """Return an array that lasts until this operator's last launch. It may hold anything at first."""

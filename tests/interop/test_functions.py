@@ -122,6 +122,16 @@ def test_gaussian_blur(arguments, meaning, torch_device):
         assert_close(ours.gaussian_blur(view(x), *arguments), view(expected))
 
 
+@pytest.mark.parametrize("window", [(3, 5), (23, 1), (131, 3)], ids=["fast", "wide", "general"])
+@pytest.mark.slow
+def test_one_plan_serves_every_sigma(window, card):
+    x, dy = torch.rand(2, 1, 2, 9, 70, device=card.device).unbind()
+    for sigma in ((1.0, 2.0), (0.3, 2.0), (0.3, 2.0), (9.0, 0.5), (1.0, 2.0)):
+        results = ours.gaussian_blur(x.requires_grad_(), window, sigma), convolved(x.double(), window, sigma).float()
+        assert_close(*((y, torch.autograd.grad(y, x, dy)) for y in results))
+    assert len(card.replayed) >= 4
+
+
 FUNCTIONS = {
     "sort": (lambda module, x: module.sort(x, 1, descending=True).values, torch),
     "argsort": (lambda module, x: x.gather(0, module.argsort(x, dim=0)), torch),

@@ -19,24 +19,25 @@ from pycudaops.interop.torch.stand_in import (
     is_ours,
     is_recorded_for_any_size,
 )
-from pycudaops.layers.gaussian_pool import gaussian_taps
+from pycudaops.layers.blur import Blur, blur_filter
 from pycudaops.layers.pooling import Pool
-from pycudaops.layers.pooling.reference import AxisFilter
 
-_check = Checker("gaussian_blur")
+_NAME = "gaussian_blur"
+_check = Checker(_NAME)
 _REMEDY = "Other images need torchvision"
 
 
-def _blur(small: Sides, big: Sides, layout: str, width: int, height: int, sigma_x: float, sigma_y: float) -> Pool:
-    def axis(window: int, sigma: float) -> AxisFilter:
-        return AxisFilter(gaussian_taps(window, sigma, 0.0, "l1"), 1, window // 2, window // 2, "reflect")
-
-    across = axis(width, sigma_x)
-    return Pool(across if (height, sigma_y) == (width, sigma_x) else axis(height, sigma_y), across, layout)
+def _blur_op(small: Sides, big: Sides, layout: str, height: int, width: int) -> Blur:
+    return Blur(height, width, layout)
 
 
-_SETTINGS = ImageSettings("gaussian_blur", "int width, int height, float sigma_x, float sigma_y", _blur)
-_gaussian_blur = Binding("gaussian_blur", "gaussian_blur", Pool, _SETTINGS).forward
+def _stored_op(small: Sides, big: Sides, layout: str, width: int, height: int, sigma_x: float, sigma_y: float) -> Pool:
+    return Pool(blur_filter(height, sigma_y), blur_filter(width, sigma_x), layout)
+
+
+_blur = Binding("blur", _NAME, Blur, ImageSettings(_NAME, "int height, int width", _blur_op)).forward
+# Exported programs of format version 2 call this operator, whose sigmas are settings.
+Binding(_NAME, _NAME, Pool, ImageSettings(_NAME, "int width, int height, float sigma_x, float sigma_y", _stored_op))
 
 
 def _windows(kernel_size: Any) -> tuple[int, int]:
@@ -96,7 +97,5 @@ def gaussian_blur(img: Any, kernel_size: Any, sigma: Any = None) -> Any:
         raise RuntimeError(_check.complaint("kernel_size", kernel_size, rule))
     x = img if img.ndim == 4 else img.reshape(prod(img.shape[:-3]), prod(img.shape[-3:-2]), rows, columns)
     x = as_convolution_would(x)
-    y: Tensor = _gaussian_blur(
-        x, rows, columns, is_channels_last(x), False, width, height, float(sigmas[0]), float(sigmas[1])
-    )
+    y: Tensor = _blur(x, float(sigmas[1]), float(sigmas[0]), rows, columns, is_channels_last(x), False, height, width)
     return y if img.ndim == 4 else y.view(img.shape)

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from pycudaops.extend import Op
 from pycudaops.layers.argsort import Sort
+from pycudaops.layers.blur import Blur
 from pycudaops.layers.channel_max_pool import PoolChannels
 from pycudaops.layers.nearest_upsample import RepeatPixels
 from pycudaops.layers.pooling import Pool
@@ -99,6 +100,7 @@ def _pool_channels(op: PoolChannels, x: Tensor) -> tuple[Tensor, Tensor]:
 PORTABLE: dict[type[Op], Callable[..., Any]] = {
     Sample: _in_nchw(_warp),
     Pool: _in_nchw(_pool),
+    Blur: lambda op, x, **sigmas: _in_nchw(_pool)(Pool(*op.filters(**sigmas), op.layout), x),
     PoolChannels: _pool_channels,
     RepeatPixels: _in_nchw(_repeat_pixels),
     Sort: _sort,

@@ -1,13 +1,20 @@
 """Plans for cuda/pooling/gaussian_pool_general.cu, which takes any window and any size."""
 
+from functools import partial
+
 import numpy as np
 
+from pycudaops.core.elements import Array
 from pycudaops.extend import Buffer, Planner, accumulator_type, ceil_div, divisor, needs_wide_index, round_up
 from pycudaops.layers.pooling.problem import Problem
 from pycudaops.layers.pooling.reference import AxisFilter
 
 _TAP_CHUNK = 256  # Taps reach the device as the arguments of launches, this many at a time.
 _THREADS = 256
+
+
+def _chunk(start: int, taps: tuple[float, ...]) -> dict[str, Array]:
+    return {"at": np.resize(taps[start : start + _TAP_CHUNK], _TAP_CHUNK)}
 
 
 def plan(p: Planner, problem: Problem, source: Buffer, result: Buffer) -> None:
@@ -30,11 +37,9 @@ def plan(p: Planner, problem: Problem, source: Buffer, result: Buffer) -> None:
             TAP_CHUNK=_TAP_CHUNK,
             WIDE_INDEX=wide,
         )
-        chunks = np.resize(axis.taps, (ceil_div(len(axis.taps), _TAP_CHUNK), _TAP_CHUNK))
-        for i, chunk in enumerate(chunks):
-            p.launch(
-                code, "upload_taps", grid=1, block=_TAP_CHUNK, taps=taps, chunk={"at": chunk}, start=i * _TAP_CHUNK
-            )
+        for start in range(0, len(axis.taps), _TAP_CHUNK):
+            chunk = axis.argument(partial(_chunk, start))
+            p.launch(code, "upload_taps", grid=1, block=_TAP_CHUNK, taps=taps, chunk=chunk, start=start)
         windows = axis.windows(pixels)
         p.launch(
             code,

@@ -1,10 +1,12 @@
 """One axis of separable pooling, and its adjoint, in NumPy. This is what the kernels are tested against."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pycudaops.core.elements import Array
+from pycudaops.core.plan import Computed
 
 PADDING_MODES: dict[str, Any] = {"zeros": "constant", "reflect": "reflect", "replicate": "edge"}
 """Our name for each mode, and `numpy.pad`'s."""
@@ -16,6 +18,11 @@ class AxisFilter(NamedTuple):
     before: int
     after: int
     mode: str
+    changing_taps: Computed | None = None  # In a plan, those of each call, for which `taps` then only keeps the place.
+
+    def argument(self, make: Callable[[tuple[float, ...]], Any]) -> Any:
+        """Return the kernel's argument that `make` gives for the taps."""
+        return self.changing_taps.then(make) if self.changing_taps else make(self.taps)
 
     def windows(self, pixels: int) -> int:
         """Return how many windows fit along `pixels`; less than 1 if none does."""

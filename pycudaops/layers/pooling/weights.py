@@ -48,9 +48,13 @@ def _places(axis: AxisFilter, pixels: int) -> tuple[Array, int]:
     return places, last_plain
 
 
-def struct(axis: AxisFilter, pixels: int) -> dict[str, Any]:
+def struct(axis: AxisFilter, pixels: int) -> Any:
     """Return the kernels' `Weights` struct for an axis of `pixels`."""
     places, last_plain = _places(axis.unweighted(), pixels)
     rows, width = len(places), tap_count(axis)
-    table = np.bincount(places.ravel(), weights=axis.taps * rows, minlength=rows * width)[: rows * width]
-    return {"at": table.reshape(rows, width), "last_plain": last_plain}
+
+    def folded(taps: tuple[float, ...]) -> dict[str, Any]:
+        table = np.bincount(places.ravel(), weights=taps * rows, minlength=rows * width)[: rows * width]
+        return {"at": table.reshape(rows, width), "last_plain": last_plain}
+
+    return axis.argument(folded)

@@ -64,8 +64,8 @@ def _source(p: Planner, problem: Problem, source: Buffer, result: Buffer, **macr
     )
 
 
-def _weights(axis: AxisFilter) -> dict[str, Any]:
-    return {"at": np.array([axis.taps]), "last_plain": 0}
+def _weights(axis: AxisFilter) -> Any:
+    return axis.argument(lambda taps: {"at": np.array([taps]), "last_plain": 0})
 
 
 def _columns(p: Planner, problem: Problem, step: AxisStep, *, blends: bool) -> None:

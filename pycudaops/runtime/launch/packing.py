@@ -14,7 +14,7 @@ from pycudaops.core.elements import DType
 from pycudaops.core.errors import PlanError
 from pycudaops.core.geometry import VECTOR_BYTES
 from pycudaops.core.picking import picker
-from pycudaops.core.plan import Buffer, Launch, Limits, Scalar
+from pycudaops.core.plan import Buffer, Computed, Launch, Limits, Scalar
 from pycudaops.runtime.compile.signature import CType, Signature
 
 _MAX_ARGUMENT_BYTES = 4096
@@ -70,6 +70,7 @@ class Packer:
     def __init__(self) -> None:
         self.data = bytearray()
         self._holes: list[_Hole] = []
+        self._computed: list[Run] = []
 
     def add(self, signature: Signature, arguments: Sequence[Any]) -> int:
         """Append the arguments of a launch, and return where they start."""
@@ -93,6 +94,9 @@ class Packer:
                 raise _refusal(name, value, "one of the plan's arrays, or None")
         elif given is Scalar and (ctype.format or (kind == "struct" and not ctype.fields)):
             self._holes.append((offset, ctype.format or f"={ctype.size}s", value.slot, 0))
+        elif given is Computed:
+            slots = [scalar.slot for scalar in value.scalars]
+            self._computed.append((_writer_of(name, ctype, value.function), offset, picker(slots)))
         elif (
             kind in ("struct", "array")
             and given in (np.void, np.ndarray)
@@ -166,7 +170,21 @@ class Packer:
         for hole in sorted(self._holes):
             groups.append((*groups.pop(), hole) if hole[0] == end else (hole,))
             end = hole[0] + struct.calcsize(hole[1])
-        return tuple(map(_run, groups))
+        return *map(_run, groups), *self._computed
+
+
+def _writer_of(name: str, ctype: CType, function: Callable[..., Any]) -> Callable[..., None]:
+    """Return the `write` of a run that packs `function` of a call's scalars, unless the last call had the same ones."""
+    packer, last = Packer(), None
+
+    def write(data: bytearray, offset: int, *scalars: Any) -> None:
+        nonlocal last
+        if scalars != last:
+            packer.data, last = data, None
+            packer._write(name, ctype, function(*scalars), offset)
+            last = scalars
+
+    return write
 
 
 @lru_cache(maxsize=1024)
