@@ -59,6 +59,10 @@ def _pool(op: Pool, x: Tensor) -> Tensor:
     return x
 
 
+def _blur(op: Blur, x: Tensor, *, sigma_y: float, sigma_x: float) -> Tensor:
+    return _in_nchw(_pool)(Pool(*op.filters(sigma_y, sigma_x), op.layout), x)
+
+
 def _repeat_pixels(op: RepeatPixels, x: Tensor) -> Tensor:
     if x.is_floating_point():
         return functional.interpolate(x, scale_factor=tuple(map(float, op.scale)))
@@ -100,7 +104,7 @@ def _pool_channels(op: PoolChannels, x: Tensor) -> tuple[Tensor, Tensor]:
 PORTABLE: dict[type[Op], Callable[..., Any]] = {
     Sample: _in_nchw(_warp),
     Pool: _in_nchw(_pool),
-    Blur: lambda op, x, **sigmas: _in_nchw(_pool)(Pool(*op.filters(**sigmas), op.layout), x),
+    Blur: _blur,
     PoolChannels: _pool_channels,
     RepeatPixels: _in_nchw(_repeat_pixels),
     Sort: _sort,
