@@ -67,7 +67,8 @@ def make_clips(footage: Path | None) -> None:
 
     with av.open("clip.mp4", "w") as container:
         stream = container.add_stream("libx264", 30, options={"preset": "veryfast", "crf": "18"})
-        stream.width, stream.height, stream.pix_fmt = *SIZE, "yuv444p"  # 4:2:0 cannot have an odd side.
+        codec = stream.codec_context
+        codec.width, codec.height, codec.pix_fmt = *SIZE, "yuv444p"  # 4:2:0 cannot have an odd side.
         stream.codec_context.thread_type = "FRAME"
         for i in order:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(images[i], "rgb24")))

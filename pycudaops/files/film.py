@@ -53,18 +53,18 @@ class _Film:
             self._start(frame.width, frame.height)
         while self._stream and self._encoded < self._added:
             is_black = frame is None or self._encoded < self._added - 1
-            shown = prepare(np.zeros((self._stream.height, self._stream.width, 3), np.uint8)) if is_black else frame
+            shown = prepare(np.zeros((*self._size, 3), np.uint8)) if is_black else frame
             shown.pts, shown.time_base = self._encoded, 1 / self._rate
             self._container.mux(self._stream.encode(shown))
             self._encoded += 1
 
     def _start(self, width: int, height: int) -> None:
         self._stream = stream = self._container.add_stream("libx264", self._rate, options=_X264_OPTIONS)
-        stream.width, stream.height, stream.pix_fmt = width, height, _PIXEL_FORMAT
-        codec = stream.codec_context
+        self._size, codec = (height, width), stream.codec_context
+        codec.width, codec.height, codec.pix_fmt = width, height, _PIXEL_FORMAT
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
         codec.color_range, codec.sample_aspect_ratio = _LIMITED_RANGE, self._pixel_aspect
-        stream.thread_type, stream.thread_count = "FRAME", min(core_count(), _MOST_THREADS)
+        codec.thread_type, codec.thread_count = "FRAME", min(core_count(), _MOST_THREADS)
 
     def finish(self) -> bool:
         """Return whether there was any picture."""

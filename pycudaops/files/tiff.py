@@ -17,7 +17,7 @@ from pycudaops.files.refusals import RAW, NotOneImage, UnreadableFormat, require
 
 _JPEG = (COMPRESSION.JPEG, COMPRESSION.OJPEG)  # Their decoder gives RGB for YCbCr.
 _PILLOW_MODES = {PHOTOMETRIC.YCBCR: "YCbCr", PHOTOMETRIC.CIELAB: "LAB"}
-_WITHIN_A_PAGE = ("height", "width", "sample")  # as tifffile names the axes
+_WITHIN_A_PAGE = "YXS"  # tifffile's letters for the rows, the columns and the samples
 
 
 def _is_small_copy(page: Any, largest: Any) -> bool:
@@ -110,9 +110,10 @@ class TiffStack:
 
     def require_sequence(self) -> None:
         """Refuse a hyperstack, whose neighbouring pages are channels or slices of one moment."""
-        sizes = {axis: size for axis, size in self._tiff.series[0].sizes.items() if axis not in _WITHIN_A_PAGE}
+        series = self._tiff.series[0]
+        sizes = {axis: size for axis, size in zip(series.axes, series.shape, strict=True) if axis not in _WITHIN_A_PAGE}
         if len(sizes) > 1:
-            axes = " by ".join(f"{size} ({axis})" for axis, size in sizes.items())
+            axes = " by ".join(f"{size} ({tifffile.TIFF.AXES_NAMES[axis]})" for axis, size in sizes.items())
             raise UnreadableFormat(f"a TIFF whose pages are {axes}, and so no single sequence")
 
     def read(self, index: int) -> tuple[Array, int]:

@@ -1,5 +1,6 @@
 """Plays a video with PyAV. Frame n is the nth that FFmpeg's decoder gives, counted from the start of the file."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -22,6 +23,11 @@ with needs_extra("video", "A video"):
 _TEXT_CODECS = ("ansi", "bintext", "xbin", "idf")  # FFmpeg takes text files for films of a terminal.
 _READING_THREADS = 6  # These keep ahead of the flow on a GPU. Each holds frames of its own.
 
+# Before PyAV 19, which needs Python 3.12, a title that is not UTF-8 is an error unless this says otherwise.
+_ANY_METADATA: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
+# From 19 it warns of an option that a demuxer does not take, and only that of single images takes this one.
+warnings.filterwarnings("ignore", ".*'pattern_type'", module=__name__)
+
 
 def open_video(path: Path, threads: int, is_strict: bool = False) -> tuple[Any, Any]:
     """Return the container and its video stream, or raise a one-line `ValueError`.
@@ -31,13 +37,17 @@ def open_video(path: Path, threads: int, is_strict: bool = False) -> tuple[Any, 
     not_video = ValueError(f"{path} is not a video, or is damaged. Give a video, a folder of images, or two images")
     try:
         # The prefix and the option keep FFmpeg from reading the name as a URL or as a pattern.
-        container = av.open(f"file:{path}", container_options={"pattern_type": "none"}, metadata_errors="ignore")
+        container = av.open(f"file:{path}", container_options={"pattern_type": "none"}, **_ANY_METADATA)
     except av.FFmpegError as error:
         if isinstance(error, FileNotFoundError | PermissionError):
             raise unreadable(path, error.strerror) from None
         raise not_video from None
     stream = container.streams.best("video")
-    if not isinstance(stream, av.VideoStream) or stream.codec_context is None or stream.name in _TEXT_CODECS:
+    if (
+        not isinstance(stream, av.VideoStream)
+        or stream.codec_context is None
+        or stream.codec_context.name in _TEXT_CODECS
+    ):
         container.close()
         raise not_video
     stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)} | (

@@ -28,7 +28,11 @@ class Ending:
     def __init__(self, path: Path, container: Any, stream: Any) -> None:
         self._path, self._container, self._stream, self._format = path, container, stream, container.format.name
         self._count, self._group = 0, list[Any]()  # the packets from the last keyframe, or only the last one
-        self._is_unsized = stream.name in ("h264", "hevc") and self._format in (stream.name, "mpegts", "mpeg")
+        self._is_unsized = stream.codec_context.name in ("h264", "hevc") and self._format in (
+            stream.codec_context.name,
+            "mpegts",
+            "mpeg",
+        )
 
     def add(self, packet: Any) -> None:
         if packet.is_keyframe or not self._is_unsized:
@@ -52,7 +56,7 @@ class Ending:
 
     def _last_group(self, filler: bytes) -> list[int]:
         """Return the checksums of the frames from the last keyframe, with `filler` after the last packet."""
-        decoder: Any = av.CodecContext.create(self._stream.name, "r")
+        decoder: Any = av.CodecContext.create(self._stream.codec_context.name, "r")
         decoder.extradata, decoder.thread_count = self._stream.codec_context.extradata, 1
         checksums: list[int] = []
         for packet in (*self._group[:-1], av.Packet(bytes(self._group[-1]) + filler), None):

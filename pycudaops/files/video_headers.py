@@ -32,8 +32,8 @@ class HeaderReader:
     """Give it a stream's packets in order."""
 
     def __init__(self, stream: Any) -> None:
-        self._codec, self._tracer = stream.name, None
-        if stream.name in _ORDER_STEPS:
+        self._codec, self._tracer = stream.codec_context.name, None
+        if stream.codec_context.name in _ORDER_STEPS:
             with logged(av.logging.INFO), suppress(av.FFmpegError):
                 self._tracer = av.BitStreamFilterContext("trace_headers", stream)
 

@@ -44,11 +44,11 @@ class _Survey:
         with logged(av.logging.ERROR) as log:
             container, stream = open_video(path, threads, is_strict)
             with container:
-                if stream.width * stream.height > MAX_PIXELS:
+                if stream.codec_context.width * stream.codec_context.height > MAX_PIXELS:
                     raise ValueError(f"{path} has more than 100 megapixels a frame. Shrink or crop it")
                 self._description, self._headers = _description(container, stream), HeaderReader(stream)
                 self._play(container, stream, log, most_frames=last + 4 * MOST_REORDERING)
-                self.codec, self.stated_count = stream.name, stream.frames
+                self.codec, self.stated_count = stream.codec_context.name, stream.frames
                 self.stated_rate = Fraction(stream.guessed_rate or DEFAULT_RATE)
                 self.pixel_aspect = Fraction(stream.sample_aspect_ratio or 1)
                 self.time_base, self.is_playlist = stream.time_base, container.format.name in _PLAYLISTS
@@ -69,7 +69,7 @@ class _Survey:
             messages = [
                 message
                 for level, source, message in entries
-                if level <= av.logging.ERROR and source == container.format.name != stream.name
+                if level <= av.logging.ERROR and source == container.format.name != stream.codec_context.name
             ]
             playback.lacks_its_end |= any("ended prematurely" in message for message in messages)
             return bool(messages)

@@ -45,7 +45,7 @@ def played(path):
     """Return the frames that a plain decode gives, which goes on after errors as FFmpeg does."""
     av, frames = pytest.importorskip("av"), []
     with av.open(f"file:{path}") as container, suppress(av.FFmpegError):
-        container.streams.video[0].thread_count = 1
+        container.streams.video[0].codec_context.thread_count = 1
         for packet in container.demux(video=0):
             with suppress(av.FFmpegError):
                 frames += packet.decode()
@@ -61,8 +61,8 @@ def save_video(path, frames, codec="libx264", pixels="yuv420p", times=None, soun
         audio = sound and container.add_stream("aac", 8000, layout="mono")
         quiet = {"x265-params": "log-level=none"} if codec == "libx265" else {}
         stream = container.add_stream(codec, 30, options={"g": "6", "crf": "10", **quiet, **options})
-        stream.codec_context.thread_count = 1  # So that a clip is the same on any machine.
-        stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], pixels
+        (encoder := stream.codec_context).thread_count = 1  # So that a clip is the same on any machine.
+        encoder.height, encoder.width, encoder.pix_fmt = *frames[0].shape[:2], pixels
         if prepare:
             prepare(stream)
         for time, image in zip(times or range(len(frames)), frames, strict=True):

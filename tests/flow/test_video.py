@@ -304,3 +304,10 @@ def test_colours_at_any_width_and_depth(tmp_path, pixels, width):
     found = read(open_clip(save_video(tmp_path / "a.mkv", originals, "ffv1", pixels)).frames)[1]
     assert found.dtype == (np.uint8 if pixels == "yuv420p" else np.uint16)
     assert np.abs(found / np.iinfo(found.dtype).max * 255 - originals[1]).mean() < 3
+
+
+def test_a_title_that_is_not_utf_8(tmp_path):
+    path = tmp_path / "a.avi"
+    save_video(path, [np.full((32, 48, 3), 40 * n, np.uint8) for n in range(3)], "mpeg4")
+    path.write_bytes(path.read_bytes().replace(b"Lavf", b"L\xe9\xffe"))
+    assert len(read(open_clip(path).frames)) == 3

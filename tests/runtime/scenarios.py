@@ -160,11 +160,7 @@ def threads_share_a_layer():
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8)))
-    assert not STUB or (counter("modules"), counter("launches"), allocated()) == (
-        2,
-        8,
-        0,
-    )  # PyCUDA loads it, and we do.
+    assert not STUB or (counter("modules"), counter("launches"), allocated()) == (1, 8, 0)
 
 
 def result_outlives_our_modules():
