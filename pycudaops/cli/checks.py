@@ -157,7 +157,7 @@ def _print_report(report: "Report") -> None:
 def bench(layers: tuple[str, ...], as_json: bool, plot: Path | None, no_peers: bool) -> None:
     """Time our layers, or those that a file or module declares, beside the copy floor and any PyTorch.
 
-    LAYER may also be Everyday, for calls as people write them, or FirstCalls, for the time to compile.
+    LAYER may also be Everyday, for calls as people write them, FirstCalls, for the time to compile, or CorrBlock.
 
     Exits 1 if a row fails, after timing the others, and 3 if it cannot run.
     """

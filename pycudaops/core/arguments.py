@@ -18,11 +18,13 @@ class Checker:
     def complaint(self, name: str, value: object, rule: str) -> str:
         return f"{self.owner}: {name} is {value!r}, but must be {rule}"
 
-    def integer(self, name: str, value: Any, least: int = 1) -> int:
+    def integer(self, name: str, value: Any, least: int = 1, most: int | None = None) -> int:
         if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
             raise TypeError(self.complaint(name, value, "an integer"))
         if int(value) < least:
             raise ValueError(self.complaint(name, value, f"at least {least}"))
+        if most is not None and int(value) > most:
+            raise ValueError(self.complaint(name, value, f"at most {most}"))
         return int(value)
 
     def real(self, name: str, value: Any) -> float:

@@ -61,7 +61,9 @@ class Layer(Hyperparameters, Generic[OpType]):
         if not inference:
             self._last.input_shape = input_shape
             if self._kept:
-                values = inputs + (results if type(results) is tuple else (results,)) + scalars
+                made = results if type(results) is tuple else (results,)
+                # Once it is blended, an array no longer holds the result that the gradient needs.
+                values = inputs + (made if alpha == 1 and not beta else (None,) * len(made)) + scalars
                 self._last.values, self._last.stream = self._pick_kept(values), current_stream(inputs[0])
         return out if type(out) is tuple else results
 

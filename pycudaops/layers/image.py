@@ -1,11 +1,15 @@
-"""What the layers that resample images share: three layouts, which all reduce to one shape."""
+"""What the layers of images share. For those that resample, the three layouts all reduce to one shape."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
-from pycudaops.core.elements import Shape
-from pycudaops.extend import ArraySpec
+import numpy as np
+from numpy.typing import DTypeLike
+
+from pycudaops.core.elements import Array, Shape
+from pycudaops.extend import ArraySpec, Op
 
 ROW_AXIS = {"NCHW": 2, "NHWC": 1, "CHWN": 1}
 """For each layout, the axis of the rows. The columns follow it."""
@@ -32,6 +36,36 @@ class Images(NamedTuple):
     @property
     def size(self) -> int:
         return prod(self)
+
+
+@dataclass(frozen=True)
+class ImageOp(Op):
+    """An op whose arrays are all "NCHW", or all "NHWC"."""
+
+    layout: str
+
+    batch_axis = 0
+
+    @property
+    def is_planar(self) -> bool:
+        return self.layout == "NCHW"
+
+    def require_images(self, images: ArraySpec) -> None:
+        images.require_float()
+        images.require_axes(*self.layout)
+
+    def sizes(self, images: ArraySpec | Array) -> tuple[int, ...]:
+        """Return N, C, H and W."""
+        return tuple(images.shape[self.layout.index(axis)] for axis in "NCHW")
+
+    def with_channels(self, shape: Shape, channels: int) -> Shape:
+        return tuple(channels if axis == "C" else size for axis, size in zip(self.layout, shape, strict=True))
+
+    def to_nhwc(self, images: Array, dtype: DTypeLike) -> Array:
+        return np.asarray(np.moveaxis(images, self.layout.index("C"), -1), dtype, order="C")
+
+    def from_nhwc(self, images: Array) -> Array:
+        return np.moveaxis(images, -1, self.layout.index("C"))
 
 
 def sides_of(images: ArraySpec, layout: str) -> Shape:

@@ -7,6 +7,7 @@ This only translates. What a gradient takes and gives, and how a batch runs, is 
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -56,6 +57,7 @@ class _Pass:
         self.interface, self.format = interface, settings_format
         self.tensor_count, self.first_setting = len(interface.inputs), len(interface.inputs) + len(interface.scalars)
         self.callers = BoundedCache[tuple[Any, ...], tuple[Caller, bool]](KEPT_SHAPES)
+        self.may_vary = "deterministic" in interface.fields
 
     # What differs between the passes.
 
@@ -93,10 +95,13 @@ class _Pass:
         if type(settings[-1]) is list:  # The dispatcher hands a shape over as one.
             settings = *settings[:-1], tuple(settings[-1])
         shape = tuple(arguments[0].shape)
-        if found := self.callers.get(key := (settings, shape if self.op_follows_shape else None)):
+        must_repeat = self.may_vary and torch.are_deterministic_algorithms_enabled()
+        if found := self.callers.get(key := (settings, shape if self.op_follows_shape else None, must_repeat)):
             return found
-        request = self.read(settings, shape)
-        caller = Caller(self.op(request, shape), request.owner, self.interface, request.unwanted)
+        op: Any = self.op(request := self.read(settings, shape), shape)
+        caller = Caller(
+            replace(op, deterministic=True) if must_repeat else op, request.owner, self.interface, request.unwanted
+        )
         return self.callers.keep(key, (caller, request.is_channels_last))
 
     def run(self, *arguments: Any) -> Any:
@@ -225,6 +230,7 @@ class Binding(Family):
             keep=derivatives.keep,
             reverse=derivatives.reverse,
             jvp=derivatives.jvp,
+            may_vary=each.may_vary,
         )
         self._passes.append((each, operator := Operator(name, schema, rules, each.tensor_count, each.first_setting)))
         return operator

@@ -1,8 +1,8 @@
 """`convert`: has other libraries' modules run our kernels, where those give the same results sooner.
 
-A converted module is the same object, whose class is now a subclass of its own. Only `forward` differs, and any call
-that we would not speed up, or might not reproduce, still goes to the original's. So its attributes, methods, hooks and
-checkpoints are as they were, and TorchScript compiles it to the original.
+A converted module is the same object, whose class is now a subclass of its own. Only the methods that compute
+differ, and any call that we would not speed up, or might not reproduce, still goes to the original's. So its
+attributes, hooks and checkpoints are as they were, and TorchScript compiles it to the original.
 
 The sizes below which a call is left alone were fitted on an H100: there, its time is the host's.
 """
@@ -10,7 +10,7 @@ The sizes below which a call is left alone were fitted on an H100: there, its ti
 from contextlib import suppress
 from functools import cache
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -18,8 +18,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pycudaops.interop.torch.blur_pool import BlurPool
+from pycudaops.interop.torch.correlating import CorrBlock, sample_as
 from pycudaops.interop.torch.interpolation import NEAREST_MODES, interpolate, result_sides
-from pycudaops.interop.torch.stand_in import FLOAT_TYPES, as_convolution_would, is_ours, is_recorded_for_any_size
+from pycudaops.interop.torch.stand_in import (
+    FLOAT_TYPES,
+    as_convolution_would,
+    is_autocast_on,
+    is_ours,
+    is_recorded_for_any_size,
+)
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -27,6 +34,7 @@ _LEAST_UPSAMPLED = 2**24  # elements of the result
 _LEAST_BLURRED = 2**21  # elements of the input
 # The compiler fuses the padding, and calls an operator of ours more slowly than its own.
 _LEAST_BLURRED_COMPILED = 2**24
+_WIDEST_LOOKUP = 10  # radius. Every card's shared memory holds it, in every type.
 
 _PADDING_LAYERS = {nn.ReflectionPad2d: "reflect", nn.ReplicationPad2d: "replicate", nn.ZeroPad2d: "constant"}
 
@@ -44,6 +52,7 @@ class _Converted(nn.Module):
 
     _original: type[nn.Module]
     _original_forward: Any
+    _replaces: ClassVar[tuple[str, ...]] = ("forward",)  # The original's method NAME is kept as `_original_NAME`.
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """No module has the converted class, so a pickle names the original one."""
@@ -171,12 +180,58 @@ class _AntialiasedBlurring(_Blurring):
         return self.channels, self.filt_size, self.stride, _PADDING_LAYERS.get(type(self.pad)), pads
 
 
+class _Sampling(_Converted):
+    """The original is an extension that may have been built for another card, so every call is ours."""
+
+    def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
+        return sample_as(self, input1, input2)
+
+
+class _LookingUp(_Converted):
+    _replaces = ("build_pyramid", "index_pyramid")
+    _original_build_pyramid: Any
+    _original_index_pyramid: Any
+    _replacement: CorrBlock | None = None
+    __jit_ignored_attributes__ = ("_replacement",)
+
+    def build_pyramid(self, fmap1: Tensor, fmap2: Tensor) -> None:
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if self._prepare(fmap1, fmap2):
+                return
+        self._original_build_pyramid(fmap1, fmap2)
+
+    def index_pyramid(self, centroids_coords: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if self._replacement is not None:
+                return self._look_up(centroids_coords)
+        return self._original_index_pyramid(centroids_coords)  # type: ignore[no-any-return]
+
+    def _prepare(self: Any, fmap1: Tensor, fmap2: Tensor) -> bool:
+        """The original refuses maps that differ, or whose last level would have a side of 1."""
+        self._replacement = None
+        fits = _may_gain(fmap1) and is_ours(fmap1, FLOAT_TYPES) and is_ours(fmap2, FLOAT_TYPES)
+        if not fits or fmap1.shape != fmap2.shape or min(fmap1.shape[2:]) < 2**self.num_levels:
+            return False
+        if self.radius > _WIDEST_LOOKUP:
+            return False
+        self._replacement = CorrBlock(fmap1, fmap2, self.num_levels, self.radius)
+        self.corr_pyramid: list[Tensor] = []
+        return True
+
+    def _look_up(self: Any, coords: Tensor) -> Tensor:
+        """The original's result is `grid_sample`'s: float32 under autocast, and otherwise of the coordinates' type."""
+        result: Tensor = self._replacement(coords)
+        return result if is_autocast_on(coords) else result.to(coords.dtype)
+
+
 # By the library and the name of the original's class. A subclass of it may compute something else.
 _CONVERSIONS: dict[tuple[str, str], type[_Converted]] = {
     ("torch", "Upsample"): _NearestUpsampling,
     ("torch", "UpsamplingNearest2d"): _NearestUpsampling,
     ("timm", "BlurPool2d"): _TimmBlurring,
     ("antialiased_cnns", "BlurPool"): _AntialiasedBlurring,
+    ("torchvision", "CorrBlock"): _LookingUp,
+    ("spatial_correlation_sampler", "SpatialCorrelationSampler"): _Sampling,
 }
 
 
@@ -187,12 +242,11 @@ def _origin(kind: type) -> tuple[str, str]:
 @cache
 def _converted_class(original: Any) -> Any:
     # TorchScript compiles a method under its function's name, so the original's is copied under another.
-    theirs = original.forward
-    renamed = FunctionType(
-        theirs.__code__, theirs.__globals__, "_original_forward", theirs.__defaults__, theirs.__closure__
-    )
-    members = {"_original": original, "_original_forward": renamed, "__module__": __name__}
-    return type(f"Converted{original.__name__}", (_CONVERSIONS[_origin(original)], original), members)
+    conversion, members = _CONVERSIONS[_origin(original)], {"_original": original, "__module__": __name__}
+    for method in conversion._replaces:
+        theirs, name = getattr(original, method), f"_original_{method}"
+        members[name] = FunctionType(theirs.__code__, theirs.__globals__, name, theirs.__defaults__, theirs.__closure__)
+    return type(f"Converted{original.__name__}", (conversion, original), members)
 
 
 def restore_converted(original: Any) -> Any:
@@ -201,9 +255,10 @@ def restore_converted(original: Any) -> Any:
 
 
 def convert(model: _Model) -> _Model:
-    """Speed up each nearest `nn.Upsample`, and each of timm's and antialiased-cnns' blur pools, and return `model`.
+    """Have some of the modules of `model` run our kernels, and return it.
 
-    Outputs, gradients, attributes and checkpoints stay the same.
+    Those are nearest `nn.Upsample`, timm's and antialiased-cnns' blur pools, torchvision's `CorrBlock`, and
+    `SpatialCorrelationSampler`. Outputs, gradients, attributes and checkpoints stay the same.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert: model is a {type(model).__name__}, but must be a torch.nn.Module")
@@ -212,7 +267,7 @@ def convert(model: _Model) -> _Model:
         conversion = _CONVERSIONS.get(_origin(original))
         if (
             conversion is None
-            or "forward" in vars(module)
+            or not vars(module).keys().isdisjoint(conversion._replaces)
             or (conversion is _NearestUpsampling and module.mode not in NEAREST_MODES)
         ):
             continue

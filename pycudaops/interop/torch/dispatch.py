@@ -35,6 +35,7 @@ class Rules(NamedTuple):
     keep: Callable[..., None]  # autograd's `setup_context`
     reverse: Callable[..., Any]
     jvp: Callable[..., Any]
+    may_vary: bool  # whether `run` follows `torch.use_deterministic_algorithms`
 
 
 def is_exporting_to_onnx() -> bool:
@@ -81,7 +82,7 @@ class Operator:
         torch.library.register_fake(overload, rules.fake, lib=_library)
         torch.library.register_vmap(overload, partial(rules.vmap, overload), lib=_library)
         torch.library.register_autograd(overload, rules.reverse, setup_context=rules.keep, lib=_library)
-        self._rules, self.replays = rules, Replays(rules.run, tensor_count, first_setting)
+        self._rules, self.replays = rules, Replays(rules.run, tensor_count, first_setting, rules.may_vary)
 
         def run_and_keep(ctx: Any, *inputs: Any) -> Any:
             rules.keep(ctx, inputs, results := rules.run(*inputs))

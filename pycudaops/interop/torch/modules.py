@@ -41,13 +41,13 @@ def _as_json(layer: Layer[Any], **changes: str) -> str:
 
 
 class LayerBinding(Binding):
-    """The operators of a layer. They are named after its class, unless `name` is given."""
+    """The operators of a layer. They are named after its class, unless `name` is given. Errors begin with `owner`."""
 
     format: LayerSettings
 
-    def __init__(self, layer_class: type, name: str | None = None) -> None:
-        op_class, owner = _op_class(layer_class), layer_class.__name__
-        super().__init__(name or snake_case(owner), owner, op_class, LayerSettings(layer_class, op_class))
+    def __init__(self, layer_class: type, name: str | None = None, owner: str | None = None) -> None:
+        op_class, owner = _op_class(layer_class), owner or layer_class.__name__
+        super().__init__(name or snake_case(owner), owner, op_class, LayerSettings(owner, layer_class, op_class))
         derivatives, forward = self.derivatives, self.derivatives.forward
         self.result_count, self.adapts_layout = len(forward.results), op_class.adapts_layout
         # If all the results are constant, no gradient reaches the layer, so none can be lost.

@@ -31,9 +31,13 @@ _places = BoundedCache[int, tuple[Any, int]](limit=2**15)
 
 
 class Replays:
-    """Those of one operator. Scalars follow its tensors, and settings follow those."""
+    """Those of one operator. Scalars follow its tensors, and settings follow those.
 
-    def __init__(self, run: Callable[..., Any], tensor_count: int, first_setting: int) -> None:
+    If its bits `may_vary`, it has other launches under `torch.use_deterministic_algorithms`.
+    """
+
+    def __init__(self, run: Callable[..., Any], tensor_count: int, first_setting: int, may_vary: bool) -> None:
+        self._may_vary = may_vary
         self._run, self._tensor_count, self._first_setting = run, tensor_count, first_setting
         self._known = BoundedCache[tuple[Any, ...], Replay](KEPT_SHAPES)
         self.clear, self.get = self._known.clear, self._known.get
@@ -44,6 +48,8 @@ class Replays:
         It raises KeyError for a tensor that is new or unusual, and RuntimeError for one that has no address.
         """
         key, addresses, requires_grad = arguments[self._first_setting :], list[Any](), False
+        if self._may_vary:
+            key += (torch.are_deterministic_algorithms_enabled(),)
         for tensor in arguments[: self._tensor_count]:
             if type(tensor) in PLAIN_TENSORS:
                 addresses.append(address := tensor.data_ptr())

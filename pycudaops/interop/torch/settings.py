@@ -78,8 +78,8 @@ class LayerSettings(SettingsFormat):
     reads_shape = False
     forward_schema, backward_schema = "str settings", "str settings, SymInt[] input_shape"
 
-    def __init__(self, layer_class: type, op_class: type[Op]) -> None:
-        self._layer_class, self._adapts_layout = layer_class, op_class.adapts_layout
+    def __init__(self, owner: str, layer_class: type, op_class: type[Op]) -> None:
+        self._owner, self._layer_class, self._adapts_layout = owner, layer_class, op_class.adapts_layout
         self._read = BoundedCache[str, tuple[Any, Request]](limit=256)
 
     def layer(self, text: str) -> Any:
@@ -94,7 +94,7 @@ class LayerSettings(SettingsFormat):
         if is_channels_last := self._adapts_layout and hyperparameters["layout"] == CHANNELS_LAST:
             hyperparameters["layout"] = "NHWC"
         layer = self._layer_class(**hyperparameters)
-        request = Request(layer.op, Owner(self._layer_class.__name__), is_channels_last, unwanted=unwanted)
+        request = Request(layer.op, Owner(self._owner), is_channels_last, unwanted=unwanted)
         return self._read.keep(text, (layer, request))
 
     def read_forward(self, settings: Settings, shape: Shape) -> Request:

@@ -76,8 +76,11 @@ def scripted_as(operator_name: str) -> Callable[[_Function], _Function]:
     return decorate
 
 
+def is_autocast_on(x: Tensor) -> bool:
+    return torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
+
+
 def as_convolution_would(x: Tensor) -> Tensor:
     """Cast `x` as autocast casts the input of a convolution."""
-    device = "cuda" if x.is_cuda else "cpu"
-    is_cast = torch.is_autocast_enabled(device) and x.dtype != torch.float64
-    return x.to(torch.get_autocast_dtype(device)) if is_cast else x
+    is_cast = is_autocast_on(x) and x.dtype != torch.float64
+    return x.to(torch.get_autocast_dtype("cuda" if x.is_cuda else "cpu")) if is_cast else x

@@ -11,19 +11,7 @@ from pycudaops.extend.declarations import Peer
 from pycudaops.layers.warp import Warp
 from pycudaops.testing.cases.dice import Dice
 from pycudaops.testing.cases.images import in_layout
-
-
-def _flow(rng: np.random.Generator, nchw: Shape, kind: str) -> Array:
-    """Return NCHW. A "smooth" flow is waves of a few pixels, and a "wild" one has whole, huge and missing values."""
-    count, _, rows, columns = nchw
-    phases = rng.uniform(0, 2 * np.pi, (2, count, 2, 1, 1))
-    flow = 4 * np.sin(np.arange(rows)[:, None] / 50 + phases[0]) + 4 * np.sin(np.arange(columns) / 70 + phases[1])
-    if kind == "wild":
-        flow = np.where(rng.random(flow.shape) < 0.3, flow.round(), rng.normal(0, 3, flow.shape))
-        flow = np.where(
-            rng.random(flow.shape) < 0.05, rng.choice([np.nan, np.inf, -np.inf, 3e9, -1e30], flow.shape), flow
-        )
-    return np.asarray(flow)
+from pycudaops.testing.cases.motion import as_given, flow_field
 
 
 def warp_case(
@@ -38,8 +26,7 @@ def warp_case(
     shape, backward = in_layout(layer.layout, nchw), method == "bprop"
 
     def inputs(rng: np.random.Generator) -> list[Array]:
-        with np.errstate(over="ignore"):
-            flow = np.moveaxis(_flow(rng, nchw, kind), 1, layer.layout.index("C")).astype(flow_type, order="C")
+        flow = as_given(flow_field(rng, nchw, kind), layer.layout, flow_type)
         return [*(random_array(rng, shape, dtype) for _ in range(1 + backward)), flow]
 
     offsets, named = options.pop("offsets", (0, 0)), ("x", "flow") if backward else ()
@@ -51,7 +38,7 @@ def warp_case(
         options,
         offsets,
         named=named,
-        repeatable=not backward,
+        repeatable=layer.deterministic or not backward,
     )
 
 
@@ -71,11 +58,16 @@ def cases() -> Iterator[Case]:
         yield warp_case(planar, method, (2, 3, 9, 22), "bfloat16", "wild", flow_type="float64")
     for wanted in ("x", "flow"):
         yield warp_case(packed, "bprop", (2, 3, 9, 22), wanted=(wanted,))
+    yield warp_case(Warp(deterministic=True), "bprop", (2, 3, 13, 20), "float16", "wild")
+    yield warp_case(
+        Warp(padding_mode="replicate", layout="NHWC", deterministic=True), "bprop", (2, 11, 9, 7), kind="wild"
+    )
 
 
 def random_case(seed: int) -> Case:
     dice = Dice(seed)
-    layer = Warp(padding_mode=dice.choice(("zeros", "replicate")), layout=dice.choice(("NCHW", "NHWC")))
+    mode, layout = dice.choice(("zeros", "replicate")), dice.choice(("NCHW", "NHWC"))
+    layer = Warp(padding_mode=mode, layout=layout, deterministic=dice.flag())
     shape = dice.shape(4, 40, 30, 90, elements=30_000)
     return warp_case(layer, dice.method(), shape, dice.dtype(), dice.choice(("smooth", "wild")), dice.dtype())
 
@@ -126,6 +118,8 @@ def benchmarks() -> Iterator[Benchmark]:
                     label = f"{count}x{'x'.join(map(str, chw))} {dtype} {layout} {method}"
                     peers = {"eager": _grid_sample(layout, method)} if dtype == "float32" else {}
                     yield Benchmark(label, warp_case(Warp(layout=layout), method, (1, *chw), dtype), count, peers)
+        label = f"{count}x{'x'.join(map(str, chw))} float32 NCHW bprop, deterministic"
+        yield Benchmark(label, warp_case(Warp(deterministic=True), "bprop", (1, *chw)), count)
 
 
 TINY = [warp_case(Warp(), method, (1, 2, 8, 8)) for method in ("fprop", "bprop")]

@@ -16,12 +16,12 @@ from pycudaops.runtime.registry import KernelRegistry
 from pycudaops.testing import Tracker
 from pycudaops.testing.checks.compare import Mismatch
 from pycudaops.testing.checks.samples import check_samples
-from pycudaops.testing.timing import everyday, first_calls
+from pycudaops.testing.timing import everyday, first_calls, lookups
 from pycudaops.testing.timing.repeats import check_repeats
 
 _HOST_CALLS = 5000
 
-TABLES = {"Everyday": everyday.timings, "FirstCalls": first_calls.timings}
+TABLES = {"Everyday": everyday.timings, "FirstCalls": first_calls.timings, "CorrBlock": lookups.timings}
 """Those that belong to no one layer."""
 
 

@@ -1,0 +1,197 @@
+// Each of a warp's 16 pixels has a window in the other map. Neighbours' windows mostly overlap, so the warp multiplies
+// all 16 with every pixel of the box around their windows, and keeps the products that are wanted.
+//
+// Operands come straight from L1, where the block's warps share them, so the loops need no barriers.
+#pragma once
+#include "maps.cuh"
+#include "products.cuh"
+
+constexpr int kFar = 1 << 30;  // No window this far away touches a map.
+
+// The pixels of a plane that windows are made of: a level, or with dilation every so many pixels of one.
+struct Lattice {
+    int first, row_step, column_step, rows, columns;
+};
+
+// Those of this lane's two pixels. Each has a value for each of its pixels, row by row, from `start` of some array.
+struct Windows {
+    int rows, columns;
+    int top[2], left[2], start[2];
+
+    // Returns whether window r has the pixel (y, x), and if so sets its place.
+    __device__ __forceinline__ bool find(int r, int y, int x, int& place) const {
+        place = start[r] + (y - top[r]) * columns + (x - left[r]);
+        return unsigned(y - top[r]) < rows && unsigned(x - left[r]) < columns;
+    }
+};
+
+struct Box {
+    int top, left, columns, count;
+    float reciprocal;  // of `columns`. A box is small, so dividing by this is exact.
+
+    // Beyond `count`, it gives the last pixel again.
+    __device__ __forceinline__ int2 pixel(int n) const {
+        n = min(n, count - 1);
+        const int row = int((n + 0.5f) * reciprocal);
+        return {left + n - row * columns, top + row};
+    }
+};
+
+__device__ __forceinline__ unsigned vector_of(const Lattice& lattice, int2 pixel) {
+    return (lattice.first + pixel.y * lattice.row_step + pixel.x * lattice.column_step) * kVectorsInChunk;
+}
+
+template <class Pick>
+__device__ __forceinline__ int over_groups(int value, Pick pick) {
+#pragma unroll
+    for (int flip = 4; flip < 32; flip *= 2) value = pick(value, __shfl_xor_sync(~0u, value, flip));
+    return value;
+}
+
+// Calls visit(box, served) until every window that touches the lattice has been served. At the edge of a moving thing
+// the windows are far apart, and then each cluster gets a box of its own. In `served`, the others are off the lattice.
+template <int TileRows, class Visit>
+__device__ __forceinline__ void for_each_box(const Windows& windows, const Lattice& lattice, Visit visit) {
+    const auto least = [](int a, int b) { return min(a, b); };
+    const auto most = [](int a, int b) { return max(a, b); };
+    const int near_y = TileRows - 1 + windows.rows / 3, near_x = 16 / TileRows - 1 + windows.columns / 3;
+    bool waiting[2];
+#pragma unroll
+    for (int r = 0; r < 2; r++)
+        waiting[r] = max(windows.top[r], 0) < min(windows.top[r] + windows.rows, lattice.rows) &&
+                     max(windows.left[r], 0) < min(windows.left[r] + windows.columns, lattice.columns);
+#pragma unroll 1
+    while (const unsigned lanes = __ballot_sync(~0u, waiting[0] || waiting[1])) {
+        const int leader_y = __shfl_sync(~0u, waiting[0] ? windows.top[0] : windows.top[1], __ffs(lanes) - 1);
+        const int leader_x = __shfl_sync(~0u, waiting[0] ? windows.left[0] : windows.left[1], __ffs(lanes) - 1);
+        Windows served = windows;
+        int top = kFar, left = kFar, bottom = -kFar, right = -kFar;
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            const int y = windows.top[r], x = windows.left[r];
+            if (waiting[r] && abs(y - leader_y) <= near_y && abs(x - leader_x) <= near_x)
+                waiting[r] = false, top = min(top, y), left = min(left, x), bottom = max(bottom, y), right = max(right, x);
+            else served.top[r] = -windows.rows, served.left[r] = 0;
+        }
+        top = max(over_groups(top, least), 0), left = max(over_groups(left, least), 0);
+        const int rows = min(over_groups(bottom, most) + windows.rows, lattice.rows) - top;
+        const int columns = min(over_groups(right, most) + windows.columns, lattice.columns) - left;
+        visit(Box{top, left, columns, rows * columns, 1.0f / columns}, served);
+    }
+}
+
+// Multiplies with 8 * Steps pixels of a box, from `first`. Each step has a load in flight.
+template <int Steps, class Keep>
+__device__ __forceinline__ void multiply_run(const uint4* chunk, const Maps& maps, const unsigned (&own)[2],
+                                             const Lattice& lattice, const Box& box, const Windows& windows, int first,
+                                             Keep keep) {
+    using Terms = Values<T, kVector>;
+    unsigned others[Steps];
+#pragma unroll
+    for (int s = 0; s < Steps; s++) others[s] = vector_of(lattice, box.pixel(first + 8 * s + lane_group()));
+    Accumulator sums[Steps][4] = {};
+    chunk += lane_member();
+#pragma unroll 1
+    for (int c = 0; c < maps.chunks; c++, chunk += maps.plane) {
+        const uint4 upper = __ldg(chunk + own[0]), lower = __ldg(chunk + own[1]);
+        uint4 right[Steps];
+#pragma unroll
+        for (int s = 0; s < Steps; s++) right[s] = __ldg(chunk + others[s]);
+        const LeftRows<T, kVector> left(reinterpret<Terms>(upper), reinterpret<Terms>(lower));
+#pragma unroll
+        for (int s = 0; s < Steps; s++) left.multiply_add(sums[s], reinterpret<Terms>(right[s]));
+    }
+#pragma unroll
+    for (int s = 0; s < Steps; s++)
+#pragma unroll
+        for (int j = 0; j < 2; j++) {
+            // The last pixel's repeats store the same value again.
+            const int2 pixel = box.pixel(first + 8 * s + 2 * lane_member() + j);
+#pragma unroll
+            for (int r = 0; r < 2; r++)
+                if (int place; windows.find(r, pixel.y, pixel.x, place)) keep(place, sums[s][2 * r + j]);
+        }
+}
+
+// Calls keep(place, product) for each pixel of each window that is on the lattice. `own` are the first vectors of this
+// lane's two pixels in the planes of `image`.
+template <int TileRows, int Steps, class Keep>
+__device__ __forceinline__ void multiply_windows(const uint4* image, const Maps& maps, const unsigned (&own)[2],
+                                                 const Lattice& lattice, const Windows& windows, Keep keep) {
+    for_each_box<TileRows>(windows, lattice, [&](const Box& box, const Windows& served) {
+        int first = 0;
+#pragma unroll 1
+        for (; first + 8 * (Steps / 2) < box.count; first += 8 * Steps)
+            multiply_run<Steps>(image, maps, own, lattice, box, served, first, keep);
+        if (first < box.count) multiply_run<Steps / 2>(image, maps, own, lattice, box, served, first, keep);
+    });
+}
+
+// The gradients' product: for a warp's 16 pixels, weighted sums of other pixels' features, over a slice of the channels.
+// Here the terms are pixels, so each channel of a loaded vector goes to a product of its own.
+template <int Loads, bool SplitsWeights>
+struct FeatureSums {
+    static constexpr int kSlice = Loads * 8 * kVector;  // channels
+    const uint4* from[Loads];
+    Accumulator sums[Loads][kVector][4] = {};
+
+    __device__ __forceinline__ FeatureSums(const uint4* image, const Maps& maps, int slice) {
+#pragma unroll
+        for (int i = 0; i < Loads; i++) {
+            const int chunk = min(2 * (slice * Loads + i) + lane_group() / kVectorsInChunk, maps.chunks - 1);
+            from[i] = image + size_t(chunk) * maps.plane + lane_group() % kVectorsInChunk;
+        }
+    }
+
+    // Adds eight pixels, two from each member. weights[r] are those of this lane's two, for its own pixel r.
+    __device__ __forceinline__ void add(const unsigned (&vectors)[2], const Values<Accumulator, 2> (&weights)[2]) {
+        uint4 loaded[Loads][2];
+#pragma unroll
+        for (int i = 0; i < Loads; i++) loaded[i][0] = __ldg(from[i] + vectors[0]), loaded[i][1] = __ldg(from[i] + vectors[1]);
+        const LeftRows<Accumulator, 2, SplitsWeights, sizeof(T) == 4> left(weights[0], weights[1]);
+#pragma unroll
+        for (int i = 0; i < Loads; i++) {
+            Accumulator features[2][kVector];
+            widen<T, kVector>(loaded[i][0], features[0]), widen<T, kVector>(loaded[i][1], features[1]);
+#pragma unroll
+            for (int c = 0; c < kVector; c++) left.multiply_add(sums[i][c], {features[0][c], features[1][c]});
+        }
+    }
+
+    // Adds the pixels of the windows, whose weights are in `values`.
+    template <int TileRows, class Weight>
+    __device__ __forceinline__ void add_windows(const Lattice& lattice, const Windows& windows, const Weight* values) {
+        for_each_box<TileRows>(windows, lattice, [&](const Box& box, const Windows& served) {
+#pragma unroll(Loads < 3 ? 2 : 1)
+            for (int first = 0; first < box.count; first += 8) {
+                unsigned vectors[2];
+                Values<Accumulator, 2> weights[2];
+#pragma unroll
+                for (int j = 0; j < 2; j++) {
+                    const int n = first + 4 * j + lane_member();
+                    const int2 pixel = box.pixel(n);
+                    vectors[j] = vector_of(lattice, pixel);
+#pragma unroll
+                    for (int r = 0; r < 2; r++) {
+                        int place;
+                        const bool is_wanted = served.find(r, pixel.y, pixel.x, place) && n < box.count;
+                        weights[r].at[j] = is_wanted ? Accumulator(values[place]) : 0;
+                    }
+                }
+                add(vectors, weights);
+            }
+        });
+    }
+
+    // Stores the slice of this lane's own pixel r from to[starts[r]].
+    template <class Element>
+    __device__ __forceinline__ void store(Element* to, const int (&starts)[2], Accumulator scale) const {
+#pragma unroll
+        for (int i = 0; i < Loads; i++)
+#pragma unroll
+            for (int c = 0; c < kVector; c++)
+#pragma unroll
+                for (int n = 0; n < 4; n++)
+                    to[starts[n / 2] + (8 * i + 2 * lane_member() + n % 2) * kVector + c] = Element(scale * sums[i][c][n]);
+    }
+};

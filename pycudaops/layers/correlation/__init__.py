@@ -1,0 +1,1 @@
+"""Cost volumes: at fixed shifts, and around moving points."""
