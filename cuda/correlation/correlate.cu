@@ -57,7 +57,7 @@ correlate(const uint4* __restrict__ packed, T* __restrict__ out, Accumulator sca
     for (int i = threadIdx.x; i < kSlots * parts.pitch / kVector; i += kThreads) store_shared<1>(shared_memory + i, uint4{});
     __syncthreads();
 
-    unsigned own[2];
+    int own[2];
 #pragma unroll
     for (int r = 0; r < 2; r++) {
         const Pixel pixel = block.own(r);
@@ -65,17 +65,48 @@ correlate(const uint4* __restrict__ packed, T* __restrict__ out, Accumulator sca
     }
     multiply_windows<kTileRows, STEPS>(packed + maps.start(block.image), maps, own,
                                        lattice_of(block, maps, maps.pixels(), STRIDE_Y, STRIDE_X),
-                                       windows_of(block, part, parts.pitch, STRIDE_Y, STRIDE_X),
-                                       [&](int place, Accumulator product) { products[place] = T(scale * product); });
+                                       windows_of(block, part, parts.pitch, STRIDE_Y, STRIDE_X), scale, products);
     __syncthreads();
     block.write(out, kShifts, part.first_shift(), part.shifts(),
                 [&](int slot, int k) { return products[slot * parts.pitch + k]; });
 }
 #else
+// Both gradients gather. A pixel of b is in the windows of the pixels of a that its own window has, at the opposite
+// shifts. With a stride, the pixels of a that it skips have weights of 0.
+__device__ __forceinline__ void stage_gradients(const Block& block, const Maps& maps, const Part& part, bool is_b,
+                                                const T* dy, T* weights, int pitch) {
+    constexpr int kRuns = (kWindowColumns + 11) / 12, kRun = (kWindowColumns + kRuns - 1) / kRuns;  // loads in flight
+    const int out_columns = (maps.columns + STRIDE_X - 1) / STRIDE_X;
+    const int out_pixels = (maps.rows + STRIDE_Y - 1) / STRIDE_Y * out_columns;
+    const int channel_stride = PLANAR ? out_pixels : 1, pixel_stride = PLANAR ? 1 : kShifts;
+    const int step_y = is_b ? DILATION_Y : 0, step_x = is_b ? DILATION_X : 0, runs = (part.columns + kRun - 1) / kRun;
+    dy += size_t(block.image) * out_pixels * kShifts;
+    block.share_out([&](Pixel pixel, int first, int step) {
+#pragma unroll 2
+        for (int run = first; run < part.rows * runs; run += step) {
+            // A part with several rows has them whole.
+            const int row = part.rows > 1 ? run / kRuns : 0, column = (run - row * kRuns) * kRun;
+            const int shift = part.first_shift() + row * kWindowColumns + column;
+            const unsigned y = pixel.y + (part.top + row - RADIUS_Y) * step_y;
+            const int row_end = y < maps.rows && y % STRIDE_Y == 0 ? maps.columns : 0;
+            const T* const from = dy + (long long)(is_b ? kShifts - 1 - shift : shift) * channel_stride +
+                                  (long long)(y / STRIDE_Y) * out_columns * pixel_stride;
+            Bits<T, 1> loaded[kRun];
+#pragma unroll
+            for (int i = 0; i < kRun; i++) {
+                const unsigned x = pixel.x + (part.left + column + i - RADIUS_X) * step_x;
+                const T* const at = advance(advance(from, i, is_b ? -channel_stride : channel_stride), pixel_stride, x / STRIDE_X);
+                loaded[i] = load_input<1>(at, x < row_end && x % STRIDE_X == 0 && (kRuns == 1 || column + i < part.columns));
+            }
+            T* const to = weights + pixel.slot * pitch + row * part.columns + column;
+#pragma unroll
+            for (int i = 0; i < kRun; i++)
+                if (kRuns == 1 || column + i < part.columns) store<1>(to + i, loaded[i]);
+        }
+    });
+}
+
 // A block computes a slice of the channels of da or of db, over all the parts. Either may be null.
-//
-// Both gather. A pixel of b is in the windows of the pixels of a that its own window has, at the opposite shifts. With a
-// stride, the pixels of a that it skips have weights of 0.
 extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS)
 correlate_backward(const T* __restrict__ dy, const uint4* __restrict__ packed, T* __restrict__ da, T* __restrict__ db,
                    Accumulator scale, const Maps maps, const Parts parts, int slices,
@@ -87,34 +118,11 @@ correlate_backward(const T* __restrict__ dy, const uint4* __restrict__ packed, T
     const Lattice lattice = lattice_of(block, maps, is_b ? 0 : maps.pixels(), 1, 1);
     T* const values = shared_array<T>(0);
 
-    const int out_rows = (maps.rows + STRIDE_Y - 1) / STRIDE_Y, out_columns = (maps.columns + STRIDE_X - 1) / STRIDE_X;
-    const size_t out_pixels = out_rows * out_columns;
-    dy += block.image * out_pixels * kShifts;
     Sums sums(packed + maps.start(block.image), maps, slice);
 #pragma unroll 1
     for (int number = 0; number < parts.count; number++) {
         const Part part(parts, number);
-        block.share_out([&](Pixel pixel, int first, int step) {
-            const auto gradient_at = [&](int k) {
-                const unsigned shift = part.first_shift() + k;
-                const unsigned y = pixel.y + (is_b ? (int(shift / kWindowColumns) - RADIUS_Y) * DILATION_Y : 0);
-                const unsigned x = pixel.x + (is_b ? (int(shift % kWindowColumns) - RADIUS_X) * DILATION_X : 0);
-                const bool has_one = y < maps.rows && x < maps.columns && y % STRIDE_Y == 0 && x % STRIDE_X == 0;
-                const size_t channel = is_b ? kShifts - 1 - shift : shift, at = y / STRIDE_Y * out_columns + x / STRIDE_X;
-                return load_input<1>(dy + (PLANAR ? channel * out_pixels + at : at * kShifts + channel),
-                                     has_one && k < part.shifts());
-            };
-            constexpr int kInFlight = PLANAR ? 14 : 11;
-#pragma unroll 1
-            for (int k = first; k < part.shifts(); k += kInFlight * step) {
-                Bits<T, 1> loaded[kInFlight];
-#pragma unroll
-                for (int i = 0; i < kInFlight; i++) loaded[i] = gradient_at(k + i * step);
-#pragma unroll
-                for (int i = 0; i < kInFlight; i++)
-                    if (k + i * step < part.shifts()) store<1>(values + pixel.slot * parts.pitch + k + i * step, loaded[i]);
-            }
-        });
+        stage_gradients(block, maps, part, is_b, dy, values, parts.pitch);
         __syncthreads();
         sums.template add_windows<kTileRows>(lattice, windows_of(block, part, parts.pitch, 1, 1), values);
         __syncthreads();

@@ -31,14 +31,14 @@ __device__ __forceinline__ const Accumulator* window_products(const Block& block
     for (int i = threadIdx.x; i < kSlots * kPitch * sizeof(Accumulator) / 16; i += kThreads)
         store_shared<1>(shared_memory + i, uint4{});
     __syncthreads();
-    unsigned own[2];
+    int own[2];
 #pragma unroll
     for (int r = 0; r < 2; r++) {
         const Pixel pixel = block.own(r);
         own[r] = pixel.is_real ? (pixel.y * maps.columns + pixel.x) * kVectorsInChunk : 0;
     }
     multiply_windows<kTileRows, STEPS>(packed + maps.start(block.image), maps, own, pyramid.levels[level].lattice(), windows,
-                                       [&](int place, Accumulator product) { products[place] = product; });
+                                       1, products);
     __syncthreads();
     return products;
 }

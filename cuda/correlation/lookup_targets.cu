@@ -59,7 +59,7 @@ target_gradient(const Accumulator* __restrict__ dwindows, const uint4* __restric
             const unsigned key_at_left = first_cell + cell_at(level, row, left);
 #pragma unroll 1
             for (unsigned first = begin + 8 * turn; first < end; first += 8 * sharers) {
-                unsigned vectors[2];
+                int vectors[2];
                 Values<Accumulator, 2> weights[2];
 #pragma unroll
                 for (int j = 0; j < 2; j++) {
@@ -92,6 +92,7 @@ target_gradient(const Accumulator* __restrict__ dwindows, const uint4* __restric
 #pragma unroll 4
         for (int c = first; c < channels; c += step) {
             Accumulator total = from[c];
+#pragma unroll 1
             for (int sharer = 1; sharer < sharers; sharer++) total += from[16 * kPitch * sharer + c];
             to[c * stride] = total;
         }

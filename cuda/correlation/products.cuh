@@ -55,15 +55,19 @@ struct PlainRows {
 template <class Element>
 struct NarrowRows {
     using Terms = Values<Element, 8>;
-    uint4 upper, lower;
+    uint4 first, second;
 
-    __device__ __forceinline__ NarrowRows(Terms upper, Terms lower)
-        : upper(reinterpret<uint4>(upper)), lower(reinterpret<uint4>(lower)) {}
+    // The two rows must take turns in adjacent registers. If those were plain copies, ptxas would make them again for
+    // every product, so they pass through an operation that it cannot see to be idle.
+    __device__ __forceinline__ NarrowRows(Terms upper, Terms lower) {
+        const uint4 u = reinterpret<uint4>(upper), l = reinterpret<uint4>(lower);
+        const unsigned one = blockDim.y;
+        first = {u.x * one, l.x * one, u.y * one, l.y * one}, second = {u.z * one, l.z * one, u.w * one, l.w * one};
+    }
 
     __device__ __forceinline__ void multiply_add(float (&sums)[4], Terms terms) const {
         const uint4 right = reinterpret<uint4>(terms);
-        step(sums, {upper.x, lower.x, upper.y, lower.y}, right.x, right.y, Element());
-        step(sums, {upper.z, lower.z, upper.w, lower.w}, right.z, right.w, Element());
+        step(sums, first, right.x, right.y, Element()), step(sums, second, right.z, right.w, Element());
     }
     static __device__ __forceinline__ void step(float (&sums)[4], uint4 a, unsigned b0, unsigned b1, __half) {
         MMA("m16n8k16.row.col.f32.f16.f16", sums, a.x, a.y, a.z, a.w, b0, b1);

@@ -60,9 +60,12 @@ struct Block {
     // adjacent threads are then adjacent in memory.
     template <class Visit>
     __device__ __forceinline__ void share_out(Visit visit) const {
-        if (PLANAR) return visit(at(threadIdx.x % kSlots), int(threadIdx.x / kSlots), kThreads / kSlots);
+#if PLANAR
+        visit(at(threadIdx.x % kSlots), int(threadIdx.x / kSlots), kThreads / kSlots);
+#else
 #pragma unroll 1
         for (unsigned slot = threadIdx.x / 8; slot < kSlots; slot += kThreads / 8) visit(at(slot), int(threadIdx.x % 8), 8);
+#endif
     }
 
     // Stores value(slot, k) in the channels from `first_channel`, for k below `count`.

@@ -17,28 +17,48 @@ struct Lattice {
 struct Windows {
     int rows, columns;
     int top[2], left[2], start[2];
-
-    // Returns whether window r has the pixel (y, x), and if so sets its place.
-    __device__ __forceinline__ bool find(int r, int y, int x, int& place) const {
-        place = start[r] + (y - top[r]) * columns + (x - left[r]);
-        return unsigned(y - top[r]) < rows && unsigned(x - left[r]) < columns;
-    }
 };
 
+// A rectangle of a lattice, whose pixels are numbered row by row, and the windows that it serves. These few lines run
+// for every product, so all that can be is worked out beforehand.
 struct Box {
-    int top, left, columns, count;
-    float reciprocal;  // of `columns`. A box is small, so dividing by this is exact.
+    Lattice lattice;  // from the box's corner
+    int count;
+    unsigned reciprocal;  // of the columns, in 31 bits. A box is small, so dividing by it is exact.
+    int window_columns, top[2], left[2], origin[2];
+    int window_rows[2];  // down to the box's last, and 0 for a window that it does not serve
 
-    // Beyond `count`, it gives the last pixel again.
-    __device__ __forceinline__ int2 pixel(int n) const {
+    __device__ __forceinline__ int row_of(int n) const { return __umulhi(2 * n, reciprocal); }
+
+    // The first vector of pixel n in a plane. Beyond `count`, it is the last pixel's.
+    __device__ __forceinline__ int vector_of(int n) const {
         n = min(n, count - 1);
-        const int row = int((n + 0.5f) * reciprocal);
-        return {left + n - row * columns, top + row};
+        const int row = row_of(n);
+        return (lattice.first + row * lattice.row_step + (n - row * lattice.columns) * lattice.column_step) * kVectorsInChunk;
+    }
+
+    // Returns whether window r has pixel n, and if so sets its place.
+    __device__ __forceinline__ bool find(int r, int n, int& place) const {
+        const int row = row_of(n), column = n - row * lattice.columns;
+        place = origin[r] + (row * window_columns + column);
+        return (unsigned(row - top[r]) < window_rows[r]) & (unsigned(column - left[r]) < window_columns);
     }
 };
 
-__device__ __forceinline__ unsigned vector_of(const Lattice& lattice, int2 pixel) {
-    return (lattice.first + pixel.y * lattice.row_step + pixel.x * lattice.column_step) * kVectorsInChunk;
+// nvcc would branch round a plain store, and work out the address of shared memory again in every branch.
+template <class Element>
+__device__ __forceinline__ void store_shared_if(bool wanted, Element* to, Element value) {
+#ifdef __CUDA_ARCH__
+    const unsigned address = __cvta_generic_to_shared(to);
+    if constexpr (sizeof value == 4)
+        asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.shared.b32 [%0], %1;}" ::"r"(address),
+                     "r"(reinterpret<unsigned>(value)), "r"(int(wanted)));
+    else if constexpr (sizeof value == 2)
+        asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.shared.b16 [%0], %1;}" ::"r"(address),
+                     "h"(reinterpret<unsigned short>(value)), "r"(int(wanted)));
+    else
+#endif
+        if (wanted) *to = value;
 }
 
 template <class Pick>
@@ -48,8 +68,8 @@ __device__ __forceinline__ int over_groups(int value, Pick pick) {
     return value;
 }
 
-// Calls visit(box, served) until every window that touches the lattice has been served. At the edge of a moving thing
-// the windows are far apart, and then each cluster gets a box of its own. In `served`, the others are off the lattice.
+// Calls visit(box) until every window that touches the lattice has been served. At the edge of a moving thing
+// the windows are far apart, and then each cluster gets a box of its own.
 template <int TileRows, class Visit>
 __device__ __forceinline__ void for_each_box(const Windows& windows, const Lattice& lattice, Visit visit) {
     const auto least = [](int a, int b) { return min(a, b); };
@@ -64,39 +84,47 @@ __device__ __forceinline__ void for_each_box(const Windows& windows, const Latti
     while (const unsigned lanes = __ballot_sync(~0u, waiting[0] || waiting[1])) {
         const int leader_y = __shfl_sync(~0u, waiting[0] ? windows.top[0] : windows.top[1], __ffs(lanes) - 1);
         const int leader_x = __shfl_sync(~0u, waiting[0] ? windows.left[0] : windows.left[1], __ffs(lanes) - 1);
-        Windows served = windows;
+        bool is_served[2];
         int top = kFar, left = kFar, bottom = -kFar, right = -kFar;
 #pragma unroll
         for (int r = 0; r < 2; r++) {
             const int y = windows.top[r], x = windows.left[r];
-            if (waiting[r] && abs(y - leader_y) <= near_y && abs(x - leader_x) <= near_x)
+            is_served[r] = waiting[r] && abs(y - leader_y) <= near_y && abs(x - leader_x) <= near_x;
+            if (is_served[r])
                 waiting[r] = false, top = min(top, y), left = min(left, x), bottom = max(bottom, y), right = max(right, x);
-            else served.top[r] = -windows.rows, served.left[r] = 0;
         }
         top = max(over_groups(top, least), 0), left = max(over_groups(left, least), 0);
         const int rows = min(over_groups(bottom, most) + windows.rows, lattice.rows) - top;
         const int columns = min(over_groups(right, most) + windows.columns, lattice.columns) - left;
-        visit(Box{top, left, columns, rows * columns, 1.0f / columns}, served);
+        const int first = lattice.first + top * lattice.row_step + left * lattice.column_step;
+        Box box{{first, lattice.row_step, lattice.column_step, rows, columns}, rows * columns, (1u << 31) / columns + 1,
+                windows.columns};
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            box.top[r] = is_served[r] ? windows.top[r] - top : 0, box.left[r] = is_served[r] ? windows.left[r] - left : 0;
+            box.window_rows[r] = is_served[r] ? min(windows.rows, rows - box.top[r]) : 0;
+            box.origin[r] = windows.start[r] - box.top[r] * windows.columns - box.left[r];
+        }
+        visit(box);
     }
 }
 
 // Multiplies with 8 * Steps pixels of a box, from `first`. Each step has a load in flight.
-template <int Steps, class Keep>
-__device__ __forceinline__ void multiply_run(const uint4* chunk, const Maps& maps, const unsigned (&own)[2],
-                                             const Lattice& lattice, const Box& box, const Windows& windows, int first,
-                                             Keep keep) {
+template <int Steps, class Product>
+__device__ __forceinline__ void multiply_run(const uint4* chunk, const Maps& maps, const int (&own)[2], const Box& box,
+                                             int first, Accumulator scale, Product* products) {
     using Terms = Values<T, kVector>;
-    unsigned others[Steps];
+    int others[Steps];
 #pragma unroll
-    for (int s = 0; s < Steps; s++) others[s] = vector_of(lattice, box.pixel(first + 8 * s + lane_group()));
+    for (int s = 0; s < Steps; s++) others[s] = box.vector_of(first + 8 * s + lane_group());
     Accumulator sums[Steps][4] = {};
     chunk += lane_member();
 #pragma unroll 1
     for (int c = 0; c < maps.chunks; c++, chunk += maps.plane) {
-        const uint4 upper = __ldg(chunk + own[0]), lower = __ldg(chunk + own[1]);
+        const uint4 upper = __ldg(advance(chunk, 1, own[0])), lower = __ldg(advance(chunk, 1, own[1]));
         uint4 right[Steps];
 #pragma unroll
-        for (int s = 0; s < Steps; s++) right[s] = __ldg(chunk + others[s]);
+        for (int s = 0; s < Steps; s++) right[s] = __ldg(advance(chunk, 1, others[s]));
         const LeftRows<T, kVector> left(reinterpret<Terms>(upper), reinterpret<Terms>(lower));
 #pragma unroll
         for (int s = 0; s < Steps; s++) left.multiply_add(sums[s], reinterpret<Terms>(right[s]));
@@ -104,26 +132,25 @@ __device__ __forceinline__ void multiply_run(const uint4* chunk, const Maps& map
 #pragma unroll
     for (int s = 0; s < Steps; s++)
 #pragma unroll
-        for (int j = 0; j < 2; j++) {
-            // The last pixel's repeats store the same value again.
-            const int2 pixel = box.pixel(first + 8 * s + 2 * lane_member() + j);
-#pragma unroll
-            for (int r = 0; r < 2; r++)
-                if (int place; windows.find(r, pixel.y, pixel.x, place)) keep(place, sums[s][2 * r + j]);
+        for (int n = 0; n < 4; n++) {
+            int place;
+            const bool is_wanted = box.find(n / 2, first + 8 * s + 2 * lane_member() + n % 2, place);
+            store_shared_if(is_wanted, products + place, Product(scale * sums[s][n]));
         }
 }
 
-// Calls keep(place, product) for each pixel of each window that is on the lattice. `own` are the first vectors of this
-// lane's two pixels in the planes of `image`.
-template <int TileRows, int Steps, class Keep>
-__device__ __forceinline__ void multiply_windows(const uint4* image, const Maps& maps, const unsigned (&own)[2],
-                                                 const Lattice& lattice, const Windows& windows, Keep keep) {
-    for_each_box<TileRows>(windows, lattice, [&](const Box& box, const Windows& served) {
+// Stores the product for each pixel of each window that is on the lattice, in shared memory. `own` are the first vectors
+// of this lane's two pixels in the planes of `image`.
+template <int TileRows, int Steps, class Product>
+__device__ __forceinline__ void multiply_windows(const uint4* image, const Maps& maps, const int (&own)[2],
+                                                 const Lattice& lattice, const Windows& windows, Accumulator scale,
+                                                 Product* products) {
+    for_each_box<TileRows>(windows, lattice, [&](const Box& box) {
         int first = 0;
 #pragma unroll 1
         for (; first + 8 * (Steps / 2) < box.count; first += 8 * Steps)
-            multiply_run<Steps>(image, maps, own, lattice, box, served, first, keep);
-        if (first < box.count) multiply_run<Steps / 2>(image, maps, own, lattice, box, served, first, keep);
+            multiply_run<Steps>(image, maps, own, box, first, scale, products);
+        if (first < box.count) multiply_run<Steps / 2>(image, maps, own, box, first, scale, products);
     });
 }
 
@@ -144,10 +171,11 @@ struct FeatureSums {
     }
 
     // Adds eight pixels, two from each member. weights[r] are those of this lane's two, for its own pixel r.
-    __device__ __forceinline__ void add(const unsigned (&vectors)[2], const Values<Accumulator, 2> (&weights)[2]) {
+    __device__ __forceinline__ void add(const int (&vectors)[2], const Values<Accumulator, 2> (&weights)[2]) {
         uint4 loaded[Loads][2];
 #pragma unroll
-        for (int i = 0; i < Loads; i++) loaded[i][0] = __ldg(from[i] + vectors[0]), loaded[i][1] = __ldg(from[i] + vectors[1]);
+        for (int i = 0; i < Loads; i++)
+            loaded[i][0] = __ldg(advance(from[i], 1, vectors[0])), loaded[i][1] = __ldg(advance(from[i], 1, vectors[1]));
         const LeftRows<Accumulator, 2, SplitsWeights, sizeof(T) == 4> left(weights[0], weights[1]);
 #pragma unroll
         for (int i = 0; i < Loads; i++) {
@@ -161,21 +189,20 @@ struct FeatureSums {
     // Adds the pixels of the windows, whose weights are in `values`.
     template <int TileRows, class Weight>
     __device__ __forceinline__ void add_windows(const Lattice& lattice, const Windows& windows, const Weight* values) {
-        for_each_box<TileRows>(windows, lattice, [&](const Box& box, const Windows& served) {
+        for_each_box<TileRows>(windows, lattice, [&](const Box& box) {
 #pragma unroll(Loads < 3 ? 2 : 1)
             for (int first = 0; first < box.count; first += 8) {
-                unsigned vectors[2];
+                int vectors[2];
                 Values<Accumulator, 2> weights[2];
 #pragma unroll
                 for (int j = 0; j < 2; j++) {
                     const int n = first + 4 * j + lane_member();
-                    const int2 pixel = box.pixel(n);
-                    vectors[j] = vector_of(lattice, pixel);
+                    vectors[j] = box.vector_of(n);
 #pragma unroll
                     for (int r = 0; r < 2; r++) {
                         int place;
-                        const bool is_wanted = served.find(r, pixel.y, pixel.x, place) && n < box.count;
-                        weights[r].at[j] = is_wanted ? Accumulator(values[place]) : 0;
+                        const bool is_wanted = box.find(r, n, place);
+                        weights[r].at[j] = Accumulator(is_wanted ? values[place] : Weight());
                     }
                 }
                 add(vectors, weights);
