@@ -40,5 +40,5 @@ class Recorder(Emulator):
 def plans_for(cases, limits=LIMITS):
     recorder = Recorder(limits=limits)
     for case in cases:
-        case.results([recorder.upload(data) for data in case.inputs(generator_for(case))])
+        case.results([None if data is None else recorder.upload(data) for data in case.inputs(generator_for(case))])
     return recorder.plans

@@ -26,7 +26,8 @@ struct Part {
 };
 
 // The pixels of a map that this warp's windows fall on, when its pixels are `stride` apart in that map.
-__device__ __forceinline__ Lattice lattice_of(const Block& block, const Maps& maps, int first, int stride_y, int stride_x) {
+__device__ __forceinline__ Lattice lattice_of(const Block& block, const Maps& maps, int first, int stride_y,
+                                              int stride_x) {
     const Pixel corner = block.in_tile(0);
     const int y = min(corner.y, block.tiling.rows) * stride_y % DILATION_Y;
     const int x = min(corner.x, block.tiling.columns) * stride_x % DILATION_X;
@@ -34,7 +35,8 @@ __device__ __forceinline__ Lattice lattice_of(const Block& block, const Maps& ma
             (maps.rows - y + DILATION_Y - 1) / DILATION_Y, (maps.columns - x + DILATION_X - 1) / DILATION_X};
 }
 
-__device__ __forceinline__ Windows windows_of(const Block& block, const Part& part, int pitch, int stride_y, int stride_x) {
+__device__ __forceinline__ Windows windows_of(const Block& block, const Part& part, int pitch, int stride_y,
+                                              int stride_x) {
     Windows windows{part.rows, part.columns};
 #pragma unroll
     for (int r = 0; r < 2; r++) {
@@ -54,7 +56,8 @@ correlate(const uint4* __restrict__ packed, T* __restrict__ out, Accumulator sca
     const Block block(tiling);
     const Part part(parts, block.part);
     T* const products = shared_array<T>(0);
-    for (int i = threadIdx.x; i < kSlots * parts.pitch / kVector; i += kThreads) store_shared<1>(shared_memory + i, uint4{});
+    for (int i = threadIdx.x; i < kSlots * parts.pitch / kVector; i += kThreads)
+        store_shared<1>(shared_memory + i, uint4{});
     __syncthreads();
 
     int own[2];
@@ -95,8 +98,10 @@ __device__ __forceinline__ void stage_gradients(const Block& block, const Maps& 
 #pragma unroll
             for (int i = 0; i < kRun; i++) {
                 const unsigned x = pixel.x + (part.left + column + i - RADIUS_X) * step_x;
-                const T* const at = advance(advance(from, i, is_b ? -channel_stride : channel_stride), pixel_stride, x / STRIDE_X);
-                loaded[i] = load_input<1>(at, x < row_end && x % STRIDE_X == 0 && (kRuns == 1 || column + i < part.columns));
+                const T* const at =
+                    advance(advance(from, i, is_b ? -channel_stride : channel_stride), pixel_stride, x / STRIDE_X);
+                loaded[i] =
+                    load_input<1>(at, x < row_end && x % STRIDE_X == 0 && (kRuns == 1 || column + i < part.columns));
             }
             T* const to = weights + pixel.slot * pitch + row * part.columns + column;
 #pragma unroll

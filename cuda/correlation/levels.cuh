@@ -1,6 +1,6 @@
 // The levels of b that a lookup samples, and the window that a position has in each.
 //
-// Sampling is linear, so a pixel's results are blends of its products with a window of whole pixels, one wider than they.
+// Sampling is linear, so a pixel's results are blends of its products with a window of whole pixels that is one wider.
 #pragma once
 #include <math.h>
 

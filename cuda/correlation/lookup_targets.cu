@@ -20,13 +20,15 @@ struct LevelTiles {
 };
 
 // `sums` has the pixels of all the levels, as an image of one row in the maps' layout.
-__device__ __forceinline__ size_t place_in_sums(const Maps& maps, size_t image, int channel, const Level& level, int y, int x) {
+__device__ __forceinline__ size_t place_in_sums(const Maps& maps, size_t image, int channel, const Level& level, int y,
+                                                int x) {
     const size_t pixels = maps.plane / kVectorsInChunk - maps.pixels();
     const size_t pixel = level.first - maps.pixels() + y * level.columns + x;
-    return PLANAR ? (image * maps.channels + channel) * pixels + pixel : (image * pixels + pixel) * maps.channels + channel;
+    return PLANAR ? (image * maps.channels + channel) * pixels + pixel
+                  : (image * pixels + pixel) * maps.channels + channel;
 }
 
-// `sorted_keys`, `order` and `starts` are those of groups.cu, and `first_cells` is as in lookup.cu.
+// `sorted_keys`, `order` and `starts` are those of groups.cu, and `first_cells` is as in lookup_sources.cu.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS)
 target_gradient(const Accumulator* __restrict__ dwindows, const uint4* __restrict__ packed,
                 const unsigned* __restrict__ sorted_keys, const int* __restrict__ order, const int* __restrict__ starts,
@@ -37,9 +39,11 @@ target_gradient(const Accumulator* __restrict__ dwindows, const uint4* __restric
     while (blockIdx.x < tilings.at[number].first_block) number++;
     const Level& level = pyramid.levels[number];
     const LevelTiles& tiling = tilings.at[number];
-    const int sharers = 1 << tiling.sharer_bits, block_columns = 4 * WARPS >> tiling.sharer_bits, warp = threadIdx.x / 32;
+    const int sharers = 1 << tiling.sharer_bits, block_columns = 4 * WARPS >> tiling.sharer_bits;
+    const int warp = threadIdx.x / 32;
     unsigned image = blockIdx.x - tiling.first_block;
-    const int slice = divmod_in_place(image, slices), block_left = divmod_in_place(image, tiling.across) * block_columns;
+    const int slice = divmod_in_place(image, slices);
+    const int block_left = divmod_in_place(image, tiling.across) * block_columns;
     const int top = divmod_in_place(image, tiling.down) * 4, left = block_left + 4 * (warp >> tiling.sharer_bits);
 
     Sums features(packed + maps.start(image), maps, slice);
@@ -55,7 +59,8 @@ target_gradient(const Accumulator* __restrict__ dwindows, const uint4* __restric
         const int own_begin = starts[own_cell], own_end = starts[own_cell + cells_across];
 #pragma unroll 1
         for (int row = rows_from; row <= min(rows_from + 31, last_row); row++) {
-            const unsigned begin = __shfl_sync(~0u, own_begin, row - rows_from), end = __shfl_sync(~0u, own_end, row - rows_from);
+            const unsigned begin = __shfl_sync(~0u, own_begin, row - rows_from);
+            const unsigned end = __shfl_sync(~0u, own_end, row - rows_from);
             const unsigned key_at_left = first_cell + cell_at(level, row, left);
 #pragma unroll 1
             for (unsigned first = begin + 8 * turn; first < end; first += 8 * sharers) {

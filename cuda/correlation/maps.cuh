@@ -1,8 +1,8 @@
 // Feature maps, packed for tensor cores.
 //
-// Channels are padded with zeros and cut into chunks of 64 bytes. Each chunk of an image is a plane that holds the pixels
-// of a, then those of b, and then those of b's coarser levels. So eight neighbours' chunks are 512 adjacent bytes, which
-// a warp loads at once, and a block's work on one chunk fits in L1.
+// Channels are padded with zeros and cut into chunks of 64 bytes. Each chunk of an image is a plane that holds the
+// pixels of a, then those of b, and then those of b's coarser levels. So eight neighbours' chunks are 512 adjacent
+// bytes, which a warp loads at once, and a block's work on one chunk fits in L1.
 #pragma once
 #include "elements.cuh"
 

@@ -1,15 +1,19 @@
 // A warp's products of 16 left rows with 8 right rows: on tensor cores from sm_80, and otherwise by shuffles.
 //
 // Lane l is member l % 4 of group l / 4. It holds N terms of left rows `group` and `group + 8`, and the same N of right
-// row `group`. A dot product takes its terms in any order, so those can be whatever one load gives. Sum n of the lane is
-// for left row `group + n / 2 * 8` and right row `2 * member + n % 2`.
+// row `group`. A dot product takes its terms in any order, so those can be whatever one load gives. Sum n of the lane
+// is for left row `group + n / 2 * 8` and right row `2 * member + n % 2`.
 //
-// Each class here is a left operand, made once and then multiplied with many right ones.
+// Each class here is a left operand. It is multiplied with `Count` right ones at once, whose instructions take turns so
+// that none waits for the one before it.
 #pragma once
 #include "elements.cuh"
 
 __device__ __forceinline__ int lane_group() { return threadIdx.x % 32 / 4; }
 __device__ __forceinline__ int lane_member() { return threadIdx.x % 4; }
+
+// Whether a left operand of float32 has more bits than TF32, and whether its infinities must stay infinite.
+enum class Split { never, always, if_finite };
 
 // For float64, for older cards, and for the emulator.
 template <class Element, int N>
@@ -31,16 +35,18 @@ struct PlainRows {
             rows[0][m] = of_lane(upper, 4 * lane_group() + m), rows[1][m] = of_lane(lower, 4 * lane_group() + m);
     }
 
-    __device__ __forceinline__ void multiply_add(Sum (&sums)[4], Terms right) const {
+    template <int Count>
+    __device__ __forceinline__ void multiply_add(Sum (*sums)[4], const Terms* right) const {
 #pragma unroll
-        for (int j = 0; j < 2; j++)
+        for (int n = 0; n < 2 * Count; n++)
 #pragma unroll
             for (int m = 0; m < 4; m++) {
-                const Terms terms = of_lane(right, 4 * (2 * lane_member() + j) + m);
+                const int j = n % 2;
+                const Terms terms = of_lane(right[n / 2], 4 * (2 * lane_member() + j) + m);
 #pragma unroll
                 for (int i = 0; i < N; i++) {
-                    sums[j] += Sum(rows[0][m].at[i]) * Sum(terms.at[i]);
-                    sums[2 + j] += Sum(rows[1][m].at[i]) * Sum(terms.at[i]);
+                    sums[n / 2][j] += Sum(rows[0][m].at[i]) * Sum(terms.at[i]);
+                    sums[n / 2][2 + j] += Sum(rows[1][m].at[i]) * Sum(terms.at[i]);
                 }
             }
     }
@@ -65,9 +71,14 @@ struct NarrowRows {
         first = {u.x * one, l.x * one, u.y * one, l.y * one}, second = {u.z * one, l.z * one, u.w * one, l.w * one};
     }
 
-    __device__ __forceinline__ void multiply_add(float (&sums)[4], Terms terms) const {
-        const uint4 right = reinterpret<uint4>(terms);
-        step(sums, first, right.x, right.y, Element()), step(sums, second, right.z, right.w, Element());
+    template <int Count>
+    __device__ __forceinline__ void multiply_add(float (*sums)[4], const Terms* right) const {
+#pragma unroll
+        for (int n = 0; n < 2 * Count; n++) {
+            const uint4 b = reinterpret<uint4>(right[n % Count]);
+            if (n < Count) step(sums[n], first, b.x, b.y, Element());
+            else step(sums[n - Count], second, b.z, b.w, Element());
+        }
     }
     static __device__ __forceinline__ void step(float (&sums)[4], uint4 a, unsigned b0, unsigned b1, __half) {
         MMA("m16n8k16.row.col.f32.f16.f16", sums, a.x, a.y, a.z, a.w, b0, b1);
@@ -79,24 +90,26 @@ struct NarrowRows {
 
 // TF32 has float32's range, but only 11 bits. So a float32 is split into a high and a low part, and all products but
 // low times low are added (Ootomo and Yokota, 2022). An operand that was widened from 16 bits needs no split.
-template <int N, bool SplitsLeft, bool SplitsRight>
+//
+// A right operand is simply cut, which is quicker. The left one is rounded, which leaves the missing product no bias.
+template <int N, Split Left, bool SplitsRight>
 struct Tf32Rows {
     using Terms = Values<float, N>;
-    // For the small products an infinity counts as 0, since a low part of the other sign would turn it into NaN.
     float high[2][N], finite[2][N], low[2][N];
 
-    static __device__ __forceinline__ float rounded(float x) {
-        return __uint_as_float((__float_as_uint(x) + 0x1000) & 0xffffe000);
+    static __device__ __forceinline__ float cut(float x, unsigned half_step = 0) {
+        return __uint_as_float((__float_as_uint(x) + half_step) & 0xffffe000);
     }
 
     __device__ __forceinline__ Tf32Rows(Terms upper, Terms lower) {
 #pragma unroll
         for (int n = 0; n < 2 * N; n++) {
             const int r = n / N, i = n % N;
-            const float x = (r ? lower : upper).at[i];
-            const bool splits = SplitsLeft && fabsf(x) < 3.4e38f;  // The very largest would round to an infinity.
-            high[r][i] = splits ? rounded(x) : x;
-            finite[r][i] = splits ? rounded(x) : 0, low[r][i] = splits ? x - rounded(x) : 0;
+            const float x = (r ? lower : upper).at[i], rounded = cut(x, 0x1000);
+            // For the small products an infinity then counts as 0, or a low part of 0 would turn it into NaN.
+            const bool splits = Left == Split::always || (Left == Split::if_finite && fabsf(x) < 3.4e38f);
+            high[r][i] = splits ? rounded : x, finite[r][i] = splits ? rounded : 0;
+            low[r][i] = splits ? x - rounded : 0;
         }
     }
 
@@ -105,28 +118,34 @@ struct Tf32Rows {
             __float_as_uint(a[0][i + 1]), __float_as_uint(a[1][i + 1]), __float_as_uint(b0), __float_as_uint(b1));
     }
 
-    __device__ __forceinline__ void multiply_add(float (&sums)[4], Terms right) const {
+    template <int Count>
+    __device__ __forceinline__ void multiply_add(float (*sums)[4], const Terms* right) const {
         // Tensor cores round their sums towards zero, and over a long sum that adds up. So theirs are kept short.
-        float part[4] = {};
+        float parts[Count][4] = {};
+        const auto each = [&](const float(&left)[2][N], auto part_of) {
 #pragma unroll
-        for (int i = 0; i < N; i += 2) {
-            const float b0 = right.at[i], b1 = right.at[i + 1];
-            const float high0 = SplitsRight ? rounded(b0) : b0, high1 = SplitsRight ? rounded(b1) : b1;
-            if (SplitsLeft) step(SplitsRight ? part : sums, low, i, high0, high1);
-            if (SplitsRight) step(part, finite, i, b0 - high0, b1 - high1);
-            step(SplitsRight ? part : sums, high, i, high0, high1);
-        }
+            for (int i = 0; i < N; i += 2)
 #pragma unroll
-        for (int n = 0; SplitsRight && n < 4; n++) sums[n] += part[n];
+                for (int m = 0; m < Count; m++)
+                    step(SplitsRight ? parts[m] : sums[m], left, i, part_of(right[m].at[i]),
+                         part_of(right[m].at[i + 1]));
+        };
+        const auto upper = [](float x) { return SplitsRight ? cut(x) : x; };
+        if (Left != Split::never) each(low, upper);
+        if (SplitsRight) each(finite, [](float x) { return x - cut(x); });
+        each(high, upper);
+#pragma unroll
+        for (int n = 0; n < 4 * Count; n++)
+            if (SplitsRight) sums[n / 4][n % 4] += parts[n / 4][n % 4];
     }
 };
 
-template <class Element, int N, bool SplitsLeft, bool SplitsRight> struct RowsFor { using type = NarrowRows<Element>; };
-template <int N, bool L, bool R> struct RowsFor<float, N, L, R> { using type = Tf32Rows<N, L, R>; };
-template <int N, bool L, bool R> struct RowsFor<double, N, L, R> { using type = PlainRows<double, N>; };
+template <class Element, int N, Split, bool> struct RowsFor { using type = NarrowRows<Element>; };
+template <int N, Split L, bool R> struct RowsFor<float, N, L, R> { using type = Tf32Rows<N, L, R>; };
+template <int N, Split L, bool R> struct RowsFor<double, N, L, R> { using type = PlainRows<double, N>; };
 #else
-template <class Element, int N, bool, bool> struct RowsFor { using type = PlainRows<Element, N>; };
+template <class Element, int N, Split, bool> struct RowsFor { using type = PlainRows<Element, N>; };
 #endif
 
-template <class Element, int N, bool SplitsLeft = true, bool SplitsRight = true>
-using LeftRows = typename RowsFor<Element, N, SplitsLeft, SplitsRight>::type;
+template <class Element, int N, Split Left = Split::always, bool SplitsRight = true>
+using LeftRows = typename RowsFor<Element, N, Left, SplitsRight>::type;

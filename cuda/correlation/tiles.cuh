@@ -1,20 +1,20 @@
 // Which pixels a block and its warps own, and how their values move between shared memory and an image.
 //
-// A warp owns a tile of 16 pixels, which are SPACING apart so that their dilated windows fall on the same pixels. Tiles
-// side by side take PHASES adjacent columns in turn, so that the block's rows are still written in runs.
+// A warp owns a tile of 16 pixels, which are SPACING apart so that their dilated windows fall on the same pixels. A
+// block's tiles lie side by side. They take PHASES adjacent columns in turn, so that rows are written in runs.
 #pragma once
 #include "divide.cuh"
 #include "products.cuh"
 
 constexpr int kTileRows = TILE_ROWS, kTileColumns = 16 / kTileRows;
-constexpr int kWarps = WARPS_DOWN * WARPS_ACROSS, kThreads = 32 * kWarps;
-constexpr int kBlockRows = WARPS_DOWN * kTileRows, kBlockColumns = WARPS_ACROSS * kTileColumns;
-constexpr int kSlots = 16 * kWarps;  // The block's pixels are numbered row by row.
+constexpr int kThreads = 32 * WARPS, kBlockColumns = WARPS * kTileColumns;
+constexpr int kSlots = 16 * WARPS;  // The block's pixels are numbered row by row.
 
-// How the grid is numbered. The `parts` of one block's pixels come first, so that they run together and share L2.
+// How the grid is numbered. The `parts` of one block's pixels come first, so that they run together and share L2. Work
+// whose pieces differ in length is cut into `rounds` instead, with the longest first, so that no long one starts late.
 struct Tiling {
     int rows, columns;
-    Divisor parts, across, down;
+    Divisor parts, across, down, rounds;
 };
 
 struct Pixel {
@@ -25,14 +25,15 @@ struct Pixel {
 struct Block {
     const Tiling& tiling;
     unsigned image;
-    int part, top, left;
+    int part, round, top, left;
 
     __device__ __forceinline__ explicit Block(const Tiling& tiling) : tiling(tiling), image(blockIdx.x) {
         constexpr unsigned kStarts = SPACING_X / PHASES;
         part = divmod_in_place(image, tiling.parts);
         const unsigned across = divmod_in_place(image, tiling.across), down = divmod_in_place(image, tiling.down);
+        round = divmod_in_place(image, tiling.rounds);
         left = across / kStarts * (kBlockColumns * kStarts) + across % kStarts * PHASES;
-        top = down / SPACING_Y * (kBlockRows * SPACING_Y) + down % SPACING_Y;
+        top = down / SPACING_Y * (kTileRows * SPACING_Y) + down % SPACING_Y;
     }
 
     __device__ __forceinline__ Pixel at(unsigned slot) const {
@@ -43,9 +44,9 @@ struct Block {
 
     // Pixel `n` of this warp's tile.
     __device__ __forceinline__ Pixel in_tile(unsigned n) const {
-        const unsigned across = threadIdx.x / 32 % WARPS_ACROSS, down = threadIdx.x / 32 / WARPS_ACROSS;
-        const unsigned column = (across / PHASES * kTileColumns + n % kTileColumns) * PHASES + across % PHASES;
-        return at((down * kTileRows + n / kTileColumns) * kBlockColumns + column);
+        const unsigned warp = threadIdx.x / 32 % WARPS;
+        const unsigned column = (warp / PHASES * kTileColumns + n % kTileColumns) * PHASES + warp % PHASES;
+        return at(n / kTileColumns * kBlockColumns + column);
     }
     // The two whose products this lane holds.
     __device__ __forceinline__ Pixel own(int r) const { return in_tile(lane_group() + 8 * r); }
@@ -53,7 +54,8 @@ struct Block {
     // The place of a channel of a pixel, in an image of the tiling's size.
     __device__ __forceinline__ size_t place(int channel, int y, int x, int channels) const {
         const size_t pixels = tiling.rows * tiling.columns, pixel = y * tiling.columns + x;
-        return PLANAR ? (size_t(image) * channels + channel) * pixels + pixel : (image * pixels + pixel) * channels + channel;
+        return PLANAR ? (size_t(image) * channels + channel) * pixels + pixel
+                      : (image * pixels + pixel) * channels + channel;
     }
 
     // Calls visit(pixel, first, step) so that each thread can take every `step`th channel of a pixel from `first`, and
@@ -64,7 +66,8 @@ struct Block {
         visit(at(threadIdx.x % kSlots), int(threadIdx.x / kSlots), kThreads / kSlots);
 #else
 #pragma unroll 1
-        for (unsigned slot = threadIdx.x / 8; slot < kSlots; slot += kThreads / 8) visit(at(slot), int(threadIdx.x % 8), 8);
+        for (unsigned slot = threadIdx.x / 8; slot < kSlots; slot += kThreads / 8)
+            visit(at(slot), int(threadIdx.x % 8), 8);
 #endif
     }
 

@@ -34,7 +34,8 @@ struct Box {
     __device__ __forceinline__ int vector_of(int n) const {
         n = min(n, count - 1);
         const int row = row_of(n);
-        return (lattice.first + row * lattice.row_step + (n - row * lattice.columns) * lattice.column_step) * kVectorsInChunk;
+        return (lattice.first + row * lattice.row_step + (n - row * lattice.columns) * lattice.column_step) *
+               kVectorsInChunk;
     }
 
     // Returns whether window r has pixel n, and if so sets its place.
@@ -90,8 +91,9 @@ __device__ __forceinline__ void for_each_box(const Windows& windows, const Latti
         for (int r = 0; r < 2; r++) {
             const int y = windows.top[r], x = windows.left[r];
             is_served[r] = waiting[r] && abs(y - leader_y) <= near_y && abs(x - leader_x) <= near_x;
-            if (is_served[r])
-                waiting[r] = false, top = min(top, y), left = min(left, x), bottom = max(bottom, y), right = max(right, x);
+            if (!is_served[r]) continue;
+            waiting[r] = false;
+            top = min(top, y), left = min(left, x), bottom = max(bottom, y), right = max(right, x);
         }
         top = max(over_groups(top, least), 0), left = max(over_groups(left, least), 0);
         const int rows = min(over_groups(bottom, most) + windows.rows, lattice.rows) - top;
@@ -101,7 +103,8 @@ __device__ __forceinline__ void for_each_box(const Windows& windows, const Latti
                 windows.columns};
 #pragma unroll
         for (int r = 0; r < 2; r++) {
-            box.top[r] = is_served[r] ? windows.top[r] - top : 0, box.left[r] = is_served[r] ? windows.left[r] - left : 0;
+            box.top[r] = is_served[r] ? windows.top[r] - top : 0;
+            box.left[r] = is_served[r] ? windows.left[r] - left : 0;
             box.window_rows[r] = is_served[r] ? min(windows.rows, rows - box.top[r]) : 0;
             box.origin[r] = windows.start[r] - box.top[r] * windows.columns - box.left[r];
         }
@@ -119,16 +122,32 @@ __device__ __forceinline__ void multiply_run(const uint4* chunk, const Maps& map
     for (int s = 0; s < Steps; s++) others[s] = box.vector_of(first + 8 * s + lane_group());
     Accumulator sums[Steps][4] = {};
     chunk += lane_member();
-#pragma unroll 1
-    for (int c = 0; c < maps.chunks; c++, chunk += maps.plane) {
-        const uint4 upper = __ldg(advance(chunk, 1, own[0])), lower = __ldg(advance(chunk, 1, own[1]));
-        uint4 right[Steps];
+    const auto terms_at = [&](int vector) { return reinterpret<Terms>(__ldg(advance(chunk, 1, vector))); };
+    constexpr int kTogether = Steps % 3 == 0 ? 3 : Steps % 2 == 0 ? 2 : 1;
+
+    // Each register is loaded with the next chunk as soon as it is free, so that the products hide the wait.
+    Terms upper = {}, lower = {}, right[Steps] = {};
+    if (maps.chunks) {
+        upper = terms_at(own[0]), lower = terms_at(own[1]);
 #pragma unroll
-        for (int s = 0; s < Steps; s++) right[s] = __ldg(advance(chunk, 1, others[s]));
-        const LeftRows<T, kVector> left(reinterpret<Terms>(upper), reinterpret<Terms>(lower));
-#pragma unroll
-        for (int s = 0; s < Steps; s++) left.multiply_add(sums[s], reinterpret<Terms>(right[s]));
+        for (int s = 0; s < Steps; s++) right[s] = terms_at(others[s]);
     }
+    const auto multiply_chunk = [&](bool has_next) {
+        const LeftRows<T, kVector> left(upper, lower);
+        chunk += maps.plane;
+        if (has_next) upper = terms_at(own[0]), lower = terms_at(own[1]);
+#pragma unroll
+        for (int s = 0; s < Steps; s += kTogether) {
+            left.template multiply_add<kTogether>(sums + s, right + s);
+#pragma unroll
+            for (int i = s; i < s + kTogether; i++)
+                if (has_next) right[i] = terms_at(others[i]);
+        }
+    };
+#pragma unroll 1
+    for (int c = 1; c < maps.chunks; c++) multiply_chunk(true);
+    multiply_chunk(false);
+
 #pragma unroll
     for (int s = 0; s < Steps; s++)
 #pragma unroll
@@ -139,8 +158,8 @@ __device__ __forceinline__ void multiply_run(const uint4* chunk, const Maps& map
         }
 }
 
-// Stores the product for each pixel of each window that is on the lattice, in shared memory. `own` are the first vectors
-// of this lane's two pixels in the planes of `image`.
+// Stores the product for each pixel of each window that is on the lattice, in shared memory. `own` are the first
+// vectors of this lane's two pixels in the planes of `image`.
 template <int TileRows, int Steps, class Product>
 __device__ __forceinline__ void multiply_windows(const uint4* image, const Maps& maps, const int (&own)[2],
                                                  const Lattice& lattice, const Windows& windows, Accumulator scale,
@@ -154,8 +173,8 @@ __device__ __forceinline__ void multiply_windows(const uint4* image, const Maps&
     });
 }
 
-// The gradients' product: for a warp's 16 pixels, weighted sums of other pixels' features, over a slice of the channels.
-// Here the terms are pixels, so each channel of a loaded vector goes to a product of its own.
+// The gradients' product: for a warp's 16 pixels, weighted sums of other pixels' features, over a slice of the
+// channels. Here the terms are pixels, so each channel of a loaded vector goes to a product of its own.
 template <int Loads, bool SplitsWeights>
 struct FeatureSums {
     static constexpr int kSlice = Loads * 8 * kVector;  // channels
@@ -174,15 +193,17 @@ struct FeatureSums {
     __device__ __forceinline__ void add(const int (&vectors)[2], const Values<Accumulator, 2> (&weights)[2]) {
         uint4 loaded[Loads][2];
 #pragma unroll
-        for (int i = 0; i < Loads; i++)
-            loaded[i][0] = __ldg(advance(from[i], 1, vectors[0])), loaded[i][1] = __ldg(advance(from[i], 1, vectors[1]));
-        const LeftRows<Accumulator, 2, SplitsWeights, sizeof(T) == 4> left(weights[0], weights[1]);
+        for (int n = 0; n < 2 * Loads; n++) loaded[n / 2][n % 2] = __ldg(advance(from[n / 2], 1, vectors[n % 2]));
+        constexpr Split kSplit = SplitsWeights ? Split::if_finite : Split::never;
+        const LeftRows<Accumulator, 2, kSplit, sizeof(T) == 4> left(weights[0], weights[1]);
 #pragma unroll
         for (int i = 0; i < Loads; i++) {
             Accumulator features[2][kVector];
             widen<T, kVector>(loaded[i][0], features[0]), widen<T, kVector>(loaded[i][1], features[1]);
+            Values<Accumulator, 2> right[kVector];
 #pragma unroll
-            for (int c = 0; c < kVector; c++) left.multiply_add(sums[i][c], {features[0][c], features[1][c]});
+            for (int c = 0; c < kVector; c++) right[c] = {features[0][c], features[1][c]};
+            left.template multiply_add<kVector>(sums[i], right);
         }
     }
 
@@ -190,7 +211,7 @@ struct FeatureSums {
     template <int TileRows, class Weight>
     __device__ __forceinline__ void add_windows(const Lattice& lattice, const Windows& windows, const Weight* values) {
         for_each_box<TileRows>(windows, lattice, [&](const Box& box) {
-#pragma unroll(Loads < 3 ? 2 : 1)
+#pragma unroll(sizeof(T) == 2 ? 2 : 1)  // Wider types have no registers to spare.
             for (int first = 0; first < box.count; first += 8) {
                 int vectors[2];
                 Values<Accumulator, 2> weights[2];
@@ -219,6 +240,7 @@ struct FeatureSums {
             for (int c = 0; c < kVector; c++)
 #pragma unroll
                 for (int n = 0; n < 4; n++)
-                    to[starts[n / 2] + (8 * i + 2 * lane_member() + n % 2) * kVector + c] = Element(scale * sums[i][c][n]);
+                    to[starts[n / 2] + (8 * i + 2 * lane_member() + n % 2) * kVector + c] =
+                        Element(scale * sums[i][c][n]);
     }
 };

@@ -35,10 +35,10 @@ extern "C" __global__ void find_cells(const FlowElement* __restrict__ flow, unsi
 
 // A thread owns one of the `parts` of a pixel's channels. `order` and `starts` are those of groups.cu.
 extern "C" __global__ void __launch_bounds__(256)
-gather_cells(const T* __restrict__ terms, const FlowElement* __restrict__ flow, const Accumulator* __restrict__ weights,
-             const Accumulator* __restrict__ totals, Accumulator eps, T* __restrict__ out, const int* __restrict__ order,
-             const int* __restrict__ starts, Index count, const Numbering numbering,
-             const __grid_constant__ Images images) {
+gather_cells(const T* __restrict__ terms, const FlowElement* __restrict__ flow,
+             const Accumulator* __restrict__ weights, const Accumulator* __restrict__ totals, Accumulator eps,
+             T* __restrict__ out, const int* __restrict__ order, const int* __restrict__ starts, Index count,
+             const Numbering numbering, const __grid_constant__ Images images) {
     const bool live = thread_index() < count;
     Index rest = live ? thread_index() : 0;
     int part = PLANAR ? 0 : divmod_in_place(rest, numbering.parts);

@@ -56,5 +56,6 @@ splat_backward(const T* __restrict__ dy, const T* __restrict__ x, const T* __res
     if (!dflow) return;
     const Share down = taps.down.share, across = taps.across.share;
     dflow[at.flow(images, pixel, 0)] = FlowElement((1 - down) * (pulls[1] - pulls[0]) + down * (pulls[3] - pulls[2]));
-    dflow[at.flow(images, pixel, 1)] = FlowElement((1 - across) * (pulls[2] - pulls[0]) + across * (pulls[3] - pulls[1]));
+    dflow[at.flow(images, pixel, 1)] =
+        FlowElement((1 - across) * (pulls[2] - pulls[0]) + across * (pulls[3] - pulls[1]));
 }

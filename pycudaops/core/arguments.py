@@ -57,6 +57,8 @@ class Checker:
         return check(name, items[0]), check(name, items[1])
 
     def shape(self, name: str, value: Any) -> tuple[int, ...]:
+        if type(value) is tuple and {int}.issuperset(map(type, value)) and (not value or min(value) >= 0):
+            return value  # A small `bprop` would otherwise spend a quarter of its time here.
         if not isinstance(value, tuple | list | np.ndarray):
             raise TypeError(self.complaint(name, value, "a tuple of integers"))
         return tuple(self.integer(f"an axis of {name}", size, least=0) for size in value)

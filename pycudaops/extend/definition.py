@@ -66,6 +66,9 @@ class Definition:
     unbatched_inputs: ClassVar[tuple[str, ...]] = ()
     """The inputs that lack the batch axis, because all samples share them, as they do a weight."""
 
+    inputs_of_one_type: ClassVar[tuple[str, ...]] = ()
+    """The inputs whose types must agree. Under a framework's mixed precision they may not, and all take the widest."""
+
     adapts_layout: ClassVar[bool] = False
     """Whether the layer has a hyperparameter `layout`, which may be "NCHW" or "NHWC" and holds for every array.
 

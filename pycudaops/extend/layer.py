@@ -19,6 +19,8 @@ from pycudaops.runtime.arrays.base import Stream, Traits
 
 OpType = TypeVar("OpType", bound=Op)
 
+_NONE = type(None)  # Looking for None itself would compare arrays with it, element by element.
+
 
 class Layer(Hyperparameters, Generic[OpType]):
     """Derive from `Layer[YourOp]`. The constructor keeps each argument in an attribute of its name, and passes the op.
@@ -43,6 +45,8 @@ class Layer(Hyperparameters, Generic[OpType]):
         self._kept = tuple(name for name in derivatives.kept if name not in ignored)
         self._pick_kept = picker([names.index(name) for name in self._kept])
         self._takes_kept_in_order = derivatives.gradient and derivatives.gradient.inputs[1:] == self._kept
+        self._kept_names, optional = set(self._kept), derivatives.gradient.optional if derivatives.gradient else ()
+        self._pick_required = picker([place for place, name in enumerate(self._kept) if name not in optional])
 
     def fprop(
         self,
@@ -85,12 +89,18 @@ class Layer(Hyperparameters, Generic[OpType]):
         it names get a gradient, and the others get None.
         """
         kept, stream = self._last.values, self._last.stream
-        # Small calls spend their time here, so the usual one passes on what was kept as it is.
-        is_usual = self._takes_kept_in_order and not (more or named) and len(kept) == len(self._kept)
-        if not (is_usual := is_usual and (stream is None or stream == current_stream(dy))):
+        # Small calls spend their time here, so the usual two pass on what was kept, or what is given, as it is.
+        if not self._takes_kept_in_order or more:
+            is_usual = False
+        elif named:
+            kept = tuple(map(named.get, self._kept))
+            is_usual = named.keys() == self._kept_names and _NONE not in map(type, self._pick_required(kept))
+        else:
+            is_usual = len(kept) == len(self._kept) and (stream is None or stream == current_stream(dy))
+        if not is_usual:
             if more:
                 self._name_gradients(more, named)
-            for name, value in zip_longest(self._kept, kept):
+            for name, value in zip_longest(self._kept, self._last.values):
                 if named.get(name) is None:
                     self._recall(name, value, named)
         if self._gradient_takes_shape:

@@ -185,7 +185,8 @@ class FlowJob:
 
         wanted = {"cut", *also, *(each.product for each in pair.outputs), *["picture"] * self.is_filmed}
         queued = {product: make(product) for product in sorted(wanted)}
-        return lambda: {product: fetch(queued.pop(product))[0] for product in list(queued)}
+        fetch_later = device.downloader() if device else np.asarray
+        return lambda: {product: fetch_later(queued.pop(product))[0] for product in list(queued)}
 
     def write(self, pair: FramePair, fetch: Callable[[], dict[str, Array]]) -> Outcome:
         products, warnings = fetch(), list[str]()

@@ -87,7 +87,7 @@ class SplatGradient(_Splatting):
         if weights and wants_pulls and y is None:
             scatter.splat(x, y := p.scratch(x.shape, x.dtype), weighting)
         wide_dweights = p.scratch(dweights.shape, wide) if dweights and dweights.dtype != wide else dweights
-        tuning = whole_pixel_tuning(self.sizes(x)[1], self.is_planar, _CHANNELS_IN_FLIGHT, 4 if x.itemsize <= 4 else 2)
+        tuning = whole_pixel_tuning(self.sizes(x)[1], self.is_planar, _CHANNELS_IN_FLIGHT, 5 if x.itemsize <= 4 else 2)
         wants = {"WANTS_DX": dx is not None, "WANTS_PULLS": wants_pulls}
         code = self.source(p, "splat_backward", x, flow, tuning, WEIGHTED=weights is not None, **wants)
         common = weighting._asdict() | self.geometry(x, tuning)

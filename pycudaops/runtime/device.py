@@ -41,6 +41,9 @@ class Device(Protocol):
 
     def download(self, array: Any) -> Array: ...
 
+    def downloader(self) -> Callable[[Any], Array]:
+        """Return a `download` for the results of all that is now queued. Later work goes on while it copies."""
+
     def read(self, address: int, shape: Shape, dtype: DType) -> Array:
         """Wait for the default stream, and return a copy of the memory at `address`."""
 

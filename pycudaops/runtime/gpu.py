@@ -1,9 +1,10 @@
 """`Gpu`: one CUDA context as a `Device`, whose own arrays are `GPUArray`s."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, lru_cache, partial
+from itertools import cycle
 from math import prod
 from typing import Any
 
@@ -21,6 +22,8 @@ from pycudaops.runtime.launch.packing import Packer, find_signature, pack_launch
 from pycudaops.runtime.memory.allocation import Allocation
 from pycudaops.runtime.memory.pool import MemoryPool
 from pycudaops.runtime.memory.scratch import ScratchSpace
+
+_COPYING_STREAMS = 4  # They take turns, so that a copy seldom finds itself behind the wait for a later result.
 
 _gpus: dict[Context, "Gpu"] = {}
 
@@ -141,6 +144,21 @@ class Gpu:
 
     def download(self, array: Any) -> Array:
         return self.read(int(array.gpudata or 0), array.shape, array.dtype)
+
+    def downloader(self) -> Callable[[Any], Array]:
+        stream = next(self._copying_streams)
+        self.context.call(libcuda.order, [0], [stream])
+
+        def download(array: Any) -> Array:
+            host = np.empty(array.shape, array.dtype)
+            self.context.call(libcuda.copy_to_host, host.ctypes.data, int(array.gpudata or 0), host.nbytes, stream)
+            return host
+
+        return download
+
+    @cached_property
+    def _copying_streams(self) -> Iterator[int]:
+        return cycle([self.context.call(libcuda.new_stream) for _ in range(_COPYING_STREAMS)])
 
     def read(self, address: int, shape: Shape, dtype: DType) -> Array:
         host = np.empty(shape, dtype)

@@ -89,6 +89,16 @@ def test_corr_block_does_not_round_its_result_under_autocast(card):
     assert_close(found, oracles.raft_corr_block(a, b, coords, 1, 1), rtol=1e-5, atol=1e-5)
 
 
+def test_maps_may_differ_in_type_only_under_autocast():
+    """In PWC-Net one map comes from a convolution, and the other from `grid_sample`, which gives float32."""
+    a, b = randn("cpu", 2, 1, 3, 5, 6).bfloat16()
+    for function in (ours.Correlation(1), partial(ours.spatial_correlation_sample, patch_size=3)):
+        with torch.autocast("cpu"):
+            assert_close(function(a, b.float()), function(a.float(), b.float()))
+        with pytest.raises(TypeError, match="b has type float32, but must be bfloat16"):
+            function(a, b.float())
+
+
 @pytest.mark.parametrize("scales", [(1, 1), (1e15, 1e-15), (1e-20, 1e20)])
 @pytest.mark.slow
 def test_float32_is_as_exact_on_tensor_cores(scales, card):
@@ -181,10 +191,14 @@ def test_ordered_sums_keep_any_range_and_pass_on_infinities(card):
     assert db.isinf().any()
 
 
+CORRELATION = ours.Correlation(1)
+
+
 def network(a, b, coords):
     block = ours.CorrBlock(a, b, num_levels=2, radius=1)
     looked_up = block(coords) + block(coords + 1)
     costs = ours.spatial_correlation_sample(a, b, patch_size=3).flatten(1, 2)
+    costs = costs + CORRELATION(a, b)
     return torch.cat([looked_up, costs, ours.softsplat(a, coords / 4, b[:, :1], "soft")], 1)
 
 

@@ -62,7 +62,7 @@ class Calls(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("name", [name for name in nn.__all__ if name[0].isupper() and name != "BlurPool"])
+@pytest.mark.parametrize("name", [name for name in nn.__all__ if name in pycudaops.__all__])
 def test_arguments_are_the_layers(name):
     assert inspect.signature(getattr(nn, name)) == inspect.signature(getattr(pycudaops, name))
 

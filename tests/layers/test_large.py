@@ -5,7 +5,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pycudaops import Aggregate, Argsort, ChannelMaxPool, GaussianPool, MergeMatches, NearestUpsample, RadialMask, Warp
+from pycudaops import (
+    Aggregate,
+    Argsort,
+    ChannelMaxPool,
+    Correlation,
+    CorrelationLookup,
+    GaussianPool,
+    MergeMatches,
+    NearestUpsample,
+    RadialMask,
+    Splat,
+    Warp,
+)
 from pycudaops.flow import Flow
 from pycudaops.layers import nearest_upsample, radial_mask, resize
 from pycudaops.layers.aggregate import plan as aggregate_plan
@@ -17,7 +29,10 @@ from pycudaops.testing.checks.samples import check_samples
 from pycudaops.testing.declarations import aggregate, backtrack, channel_max_pool, matcher
 from pycudaops.testing.declarations import radial_mask as masks
 from pycudaops.testing.declarations.argsort import scatter_case, sort_case
+from pycudaops.testing.declarations.correlation import correlation_case
+from pycudaops.testing.declarations.correlation_lookup import lookup_case
 from pycudaops.testing.declarations.resize import passes as enlarging_passes
+from pycudaops.testing.declarations.splat import splat_case
 from pycudaops.testing.declarations.warp import warp_case
 
 
@@ -92,6 +107,12 @@ def test_more_than_two_to_the_32_elements(gpu):
         *enlarging_passes((3, 11, 125, 126), (1.5, 1.7), "float16"),
         *(warp_case(Warp(), method, (3, 11, 250, 251), "float16") for method in ("fprop", "bprop")),
     ]
+    for method in ("fprop", "bprop"):
+        cases += [
+            splat_case(Splat(), method, (3, 11, 250, 251), "float16"),
+            correlation_case(Correlation(), method, (1, 70, 60, 61), "float16"),
+            lookup_case(CorrelationLookup(), method, (1, 70, 60, 61), "float16"),
+        ]
     for k, shape in [(None, (30001, 200)), (None, (2001, 3000)), (9, (201, 30000)), (None, (31, 200_000))]:
         cases += [sort_case(Argsort(k), shape, "float16", "random"), scatter_case(k, shape, "float16")]
     for case in cases:

@@ -6,6 +6,7 @@ import gc
 import io
 import multiprocessing
 import os
+import re
 import signal
 import struct
 import sys
@@ -432,6 +433,17 @@ def nothing_blocks_with_the_gil():
         behind_a_callback(lambda: GaussianPool(*SCRATCH_USER).fprop(exported(x, stream=2)))
         Gpu.default().free_bytes(), Gpu.default().release_memory(), Gpu.default().wait(0)
         assert not STUB or counter("blocked_with_gil") == 0
+
+
+def a_download_waits_for_earlier_work_only():
+    with KernelRegistry():
+        gpu = Gpu.default()
+        y = POOL.fprop(gpu.upload(X))
+        expected, download = gpu.download(y), gpu.downloader()
+        if STUB:
+            log = ctypes.string_at(ctypes.addressof(ctypes.c_char.in_dll(DRIVER, "stub_log"))).decode()
+            assert re.search(r"record 0;wait \d{4};$", log), log
+        assert in_thread(lambda: download(y)).tobytes() == expected.tobytes()
 
 
 def host_arrays_go_to_the_threads_device():

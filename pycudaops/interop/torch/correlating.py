@@ -10,7 +10,7 @@ from torch.nn import functional
 import pycudaops
 from pycudaops.extend import Checker, Layer
 from pycudaops.interop.torch.modules import LayerBinding, built_in
-from pycudaops.interop.torch.stand_in import as_convolution_would, as_int, is_autocast_on
+from pycudaops.interop.torch.stand_in import as_convolution_would, as_int, promoted_under_autocast
 from pycudaops.layers.correlation.lookup import LookUpPacked
 from pycudaops.layers.correlation.maps import PackMaps
 
@@ -51,9 +51,7 @@ def spatial_correlation_sample(
     kernel, patch, strides = _pair("kernel_size", kernel_size), _pair("patch_size", patch_size), _pair("stride", stride)
     pads, spread = _pair("padding", padding, least=0), _pair("dilation", dilation)
     apart_y, apart_x = _pair("dilation_patch", dilation_patch)
-    if input1.dtype != input2.dtype and is_autocast_on(input1):
-        common = torch.promote_types(input1.dtype, input2.dtype)
-        input1, input2 = input1.to(common), input2.to(common)
+    input1, input2 = promoted_under_autocast((input1, input2))
 
     is_pointwise, radius_y, radius_x = kernel == (1, 1) and pads == (0, 0), patch[0] // 2, patch[1] // 2
     step_y, step_x = strides if is_pointwise else (1, 1)

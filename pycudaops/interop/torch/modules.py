@@ -21,6 +21,7 @@ from pycudaops.interop.torch.binding import Binding, is_channels_last
 from pycudaops.interop.torch.dispatch import forward_ad
 from pycudaops.interop.torch.portable import PORTABLE
 from pycudaops.interop.torch.settings import CHANNELS_LAST, LayerSettings
+from pycudaops.interop.torch.stand_in import promoted_under_autocast
 
 _PUBLIC_MODULE = __package__  # where pickles look for our own modules
 
@@ -50,6 +51,7 @@ class LayerBinding(Binding):
         super().__init__(name or snake_case(owner), owner, op_class, LayerSettings(owner, layer_class, op_class))
         derivatives, forward = self.derivatives, self.derivatives.forward
         self.result_count, self.adapts_layout = len(forward.results), op_class.adapts_layout
+        self.of_one_type = [forward.inputs.index(name) for name in op_class.inputs_of_one_type]
         # If all the results are constant, no gradient reaches the layer, so none can be lost.
         lacking = () if len(op_class.constant_results) == self.result_count else derivatives.constant_inputs
         self.without_gradient = [
@@ -100,6 +102,10 @@ class LayerModule(Hyperparameters, torch.nn.Module):
         binding = type(self)._binding  # PyTorch 2.6 exports a class's attribute only by this route.
         if binding.without_gradient:
             arguments = self._refuse_lost_gradients(arguments)
+        if binding.of_one_type:
+            promoted = promoted_under_autocast([arguments[place] for place in binding.of_one_type])
+            by_place = dict(zip(binding.of_one_type, promoted))  # noqa: B905 (PyTorch 2.6 cannot compile `strict`)
+            arguments = tuple(by_place.get(place, given) for place, given in enumerate(arguments))
         x, settings = arguments[0], self._settings
         if binding.adapts_layout and isinstance(x, Tensor) and is_channels_last(x) and self.layout == "NCHW":
             settings = self._channels_last_settings

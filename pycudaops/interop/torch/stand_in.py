@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, TypeVar, cast
 
@@ -78,6 +78,14 @@ def scripted_as(operator_name: str) -> Callable[[_Function], _Function]:
 
 def is_autocast_on(x: Tensor) -> bool:
     return torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
+
+
+def promoted_under_autocast(tensors: Sequence[Any]) -> Sequence[Any]:
+    """Under autocast some operators give float32 and others 16 bits. A product of the two has the wider type."""
+    if not all(isinstance(x, Tensor) for x in tensors) or all(x.dtype == tensors[0].dtype for x in tensors):
+        return tensors
+    widest = functools.reduce(torch.promote_types, [x.dtype for x in tensors])
+    return [x.to(widest) for x in tensors] if is_autocast_on(tensors[0]) else tensors
 
 
 def as_convolution_would(x: Tensor) -> Tensor:

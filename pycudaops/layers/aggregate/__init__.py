@@ -143,5 +143,5 @@ class Aggregate(Layer[Average]):
             given = {} if weights is None else {"weights": weights}
         else:
             given = {"lower": lower if self.pool else None, "weights": weights}
-            input_shape = self.spec_of(lower, "lower").shape if input_shape is None else input_shape
+            input_shape = self._traits(lower, "lower").shape if input_shape is None else input_shape
         return super().bprop(dupper, out=out, alpha=alpha, beta=beta, input_shape=input_shape, wanted=None, **given)

@@ -78,6 +78,8 @@ def pooled_levels(b: Array, count: int) -> list[Array]:
 
 @dataclass(frozen=True)
 class MapsOp(ImageOp):
+    inputs_of_one_type = ("a", "b")
+
     def check_maps(self, a: ArraySpec, b: ArraySpec) -> None:
         self.require_images(a)
         b.require_type(a.dtype)

@@ -93,7 +93,7 @@ class _Correlating(MapsOp):
     def source(self, p: Planner, maps: Maps, tiles: Tiles, **macros: Any) -> Source:
         for name, (y, x) in (("RADIUS", self.radius), ("DILATION", self.dilation), ("STRIDE", self.stride)):
             macros |= {f"{name}_Y": y, f"{name}_X": x}
-        macros |= tiles.macros(p)
+        macros |= tiles.macros()
         return p.source("correlation/correlate.cu", ELEMENT=maps.dtype, PLANAR=self.is_planar, **macros)
 
 
@@ -117,7 +117,7 @@ class CorrelateGradient(_Correlating):
         return self.from_nhwc(scale * da), self.from_nhwc(scale * db)
 
     def plan(self, p: Planner, dy: Buffer, a: Buffer, b: Buffer, da: Buffer | None, db: Buffer | None) -> None:
-        maps, tuning = self.maps(a), tuning_for("correlate_backward", a.dtype)
+        maps, tuning = self.maps(a), tuning_for(p, "correlate_backward", a.dtype)
         tiles, slices = self.tiles(tuning, stride=(1, 1)), Slices.of(maps, tuning)
         parts = self.parts(maps, tuning.part_bytes // a.itemsize, least_pitch=slices.channels)
         p.launch(
@@ -154,7 +154,7 @@ class Correlate(_Correlating):
         return self.from_nhwc(self.scale(first.shape[3]) * volume)
 
     def plan(self, p: Planner, a: Buffer, b: Buffer, out: Buffer) -> None:
-        maps, tuning = self.maps(a), tuning_for("correlate", a.dtype)
+        maps, tuning = self.maps(a), tuning_for(p, "correlate", a.dtype)
         tiles, (_, shifts, rows, columns) = self.tiles(tuning, self.stride), self.sizes(out)
         most, (down, across) = tuning.part_bytes // a.itemsize, tiles.blocks(rows, columns)
         if maps.count * down * across * ceil_div(shifts, most) < p.limits.multiprocessors:

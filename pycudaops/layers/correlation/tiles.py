@@ -11,40 +11,36 @@ TILE_PIXELS = 16
 
 
 class Tuning(NamedTuple):
-    warps_down: int
-    warps_across: int
+    warps: int  # in a block
     resident_warps: int  # on a multiprocessor, which sets how many registers the compiler takes
     steps: int = 2  # of eight pixels, that a warp multiplies with at once
     slice_channels: int = 64  # the most that a warp sums a gradient over
     part_bytes: int = 0  # of a pixel's window, that `Correlation` holds in shared memory at once
 
     @property
-    def warps(self) -> int:
-        return self.warps_down * self.warps_across
-
-    def blocks(self, p: Planner) -> int:
-        """The plain products need more registers, and the smallest multiprocessors hold only 32 warps."""
-        return min(self.resident_warps // self.warps, 16) if p.limits.architecture >= 80 else 1
+    def blocks(self) -> int:
+        return self.resident_warps // self.warps
 
 
 TUNINGS = {
-    ("correlate", 2): Tuning(1, 8, 16, steps=9, part_bytes=340),
-    ("correlate", 4): Tuning(1, 8, 16, steps=6, part_bytes=340),
-    ("correlate_backward", 2): Tuning(1, 8, 16, slice_channels=128, part_bytes=340),
-    ("correlate_backward", 4): Tuning(1, 8, 16, slice_channels=64, part_bytes=340),
-    ("look_up", 2): Tuning(2, 4, 16, steps=9),
-    ("look_up", 4): Tuning(2, 4, 16, steps=6),
-    ("source_gradient", 2): Tuning(1, 4, 16, steps=6, slice_channels=128),
-    ("source_gradient", 4): Tuning(1, 4, 16, steps=6, slice_channels=64),
-    ("target_gradient", 2): Tuning(1, 8, 16, slice_channels=128),
-    ("target_gradient", 4): Tuning(1, 8, 16, slice_channels=64),
+    ("correlate", 2): Tuning(8, 16, steps=6, part_bytes=340),
+    ("correlate", 4): Tuning(4, 16, steps=6, part_bytes=600),
+    ("correlate_backward", 2): Tuning(4, 16, slice_channels=128, part_bytes=600),
+    ("correlate_backward", 4): Tuning(4, 16, slice_channels=64, part_bytes=600),
+    ("look_up", 2): Tuning(4, 12, steps=12),
+    ("look_up", 4): Tuning(4, 12, steps=9),
+    ("source_gradient", 2): Tuning(4, 12, slice_channels=128),
+    ("source_gradient", 4): Tuning(4, 16, slice_channels=64),
+    ("target_gradient", 2): Tuning(8, 16, slice_channels=128),
+    ("target_gradient", 4): Tuning(8, 16, slice_channels=64),
 }
 """By the kernel and the bytes of an element."""
 
 
-def tuning_for(kernel: str, dtype: DType) -> Tuning:
-    if dtype.itemsize == 8:
-        return Tuning(1, 4, 8, steps=4, slice_channels=32, part_bytes=700)
+def tuning_for(p: Planner, kernel: str, dtype: DType) -> Tuning:
+    """Without tensor cores each product takes many registers and much code, so fewer are made at once."""
+    if dtype.itemsize == 8 or p.limits.architecture < 80:
+        return Tuning(4, 8, steps=2, slice_channels=128 // dtype.itemsize, part_bytes=700)
     return TUNINGS[kernel, dtype.itemsize]
 
 
@@ -79,17 +75,16 @@ class Tiles(NamedTuple):
 
     @property
     def _phases(self) -> int:
-        return gcd(self.spacing[1], self.tuning.warps_across)
+        return gcd(self.spacing[1], self.tuning.warps)
 
-    def macros(self, p: Planner) -> dict[str, Any]:
+    def macros(self) -> dict[str, Any]:
         return {
             "TILE_ROWS": self.tile_rows,
-            "WARPS_DOWN": self.tuning.warps_down,
-            "WARPS_ACROSS": self.tuning.warps_across,
+            "WARPS": self.tuning.warps,
             "SPACING_Y": self.spacing[0],
             "SPACING_X": self.spacing[1],
             "PHASES": self._phases,
-            "BLOCKS": self.tuning.blocks(p),
+            "BLOCKS": self.tuning.blocks,
         }
 
     def blocks(self, rows: int, columns: int) -> tuple[int, int]:
@@ -98,15 +93,19 @@ class Tiles(NamedTuple):
         def along(side: int, extent: int, spacing: int, phases: int) -> int:
             return ceil_div(side, extent // phases * spacing) * ceil_div(min(spacing, side), phases)
 
-        block_columns = self.tuning.warps_across * TILE_PIXELS // self.tile_rows
-        down = along(rows, self.tuning.warps_down * self.tile_rows, self.spacing[0], phases=1)
-        return down, along(columns, block_columns, self.spacing[1], self._phases)
+        down = along(rows, self.tile_rows, self.spacing[0], phases=1)
+        return down, along(columns, self.slots // self.tile_rows, self.spacing[1], self._phases)
 
-    def geometry(self, count: int, rows: int, columns: int, parts: int) -> dict[str, Any]:
+    def geometry(self, count: int, rows: int, columns: int, parts: int = 1, rounds: int = 1) -> dict[str, Any]:
         down, across = self.blocks(rows, columns)
-        numbering = {"parts": divisor(parts), "across": divisor(across), "down": divisor(down)}
+        numbering = {
+            "parts": divisor(parts),
+            "across": divisor(across),
+            "down": divisor(down),
+            "rounds": divisor(rounds),
+        }
         return {
-            "grid": count * down * across * parts,
+            "grid": count * down * across * parts * rounds,
             "block": 32 * self.tuning.warps,
             "tiling": {"rows": rows, "columns": columns, **numbering},
         }

@@ -54,7 +54,7 @@ class Scatter:
     ) -> None:
         p, op, wide = self._p, self._op, accumulator_type(terms.dtype)
         sums = out if out is None or wide == out.dtype else p.scratch(out.shape, wide)
-        width = vector_width(wide.itemsize, out.alignment * wide.itemsize // out.itemsize, out.size) if out else 1
+        width = vector_width(wide.itemsize, out.alignment * wide.itemsize // out.itemsize) if out else 1
         batch, blocks = 1 if dflow else _LOADED_AHEAD, 5 if terms.itemsize <= 4 else 3
         tuning = whole_pixel_tuning(op.sizes(terms)[1], op.is_planar, batch, blocks)._replace(width=width)
         wants = {"WANTS_SUMS": out is not None, "WANTS_DFLOW": dflow is not None}

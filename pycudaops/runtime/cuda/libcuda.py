@@ -14,7 +14,7 @@ from pycudaops.core.errors import DeviceError, UnavailableError
 
 _POINTER_CONTEXT, _POINTER_DEVICE = 1, 9  # CU_POINTER_ATTRIBUTE_CONTEXT and _DEVICE_ORDINAL
 _MAX_THREADS, _STATIC_SHARED, _MAX_DYNAMIC_SHARED = 0, 1, 8  # of CUfunction_attribute
-_EVENT_WITHOUT_TIMING = 2
+_EVENT_WITHOUT_TIMING, _NON_BLOCKING = 2, 1
 _OUT_OF_MEMORY = 2  # CUDA_ERROR_OUT_OF_MEMORY
 
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
@@ -142,6 +142,20 @@ def order_default_stream_last(context: int) -> None:
         _call("cuStreamWaitEvent", None, event, 0)
     finally:
         library().cuEventDestroy_v2(event)
+
+
+def new_stream() -> int:
+    """Return one that does not wait for the default stream by itself. It lasts as long as its context."""
+    stream = c_void_p()
+    _call("cuStreamCreate", byref(stream), _NON_BLOCKING)
+    return stream.value or 0
+
+
+def copy_to_host(host: int, address: int, size: int, stream: int) -> None:
+    """Wait for `stream`, and then copy on it."""
+    wait_for_stream(stream)
+    _call("cuMemcpyDtoHAsync_v2", c_void_p(host), c_uint64(address), c_size_t(size), c_void_p(stream))
+    wait_for_stream(stream)
 
 
 def wait_for_stream(stream: int) -> None:

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -122,6 +123,9 @@ class Emulator:
 
     def download(self, array: EmulatedArray) -> Array:
         return array.data.copy()
+
+    def downloader(self) -> Callable[[EmulatedArray], Array]:
+        return self.download
 
     def read(self, address: int, shape: Shape, dtype: DType) -> Array:
         return np.frombuffer(ctypes.string_at(address, prod(shape) * dtype.itemsize), dtype).reshape(shape)
