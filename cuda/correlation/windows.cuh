@@ -75,7 +75,7 @@ template <int TileRows, class Visit>
 __device__ __forceinline__ void for_each_box(const Windows& windows, const Lattice& lattice, Visit visit) {
     const auto least = [](int a, int b) { return min(a, b); };
     const auto most = [](int a, int b) { return max(a, b); };
-    const int near_y = TileRows - 1 + windows.rows / 3, near_x = 16 / TileRows - 1 + windows.columns / 3;
+    const int near_y = TileRows - 1 + windows.rows / 2, near_x = 16 / TileRows - 1 + windows.columns / 2;
     bool waiting[2];
 #pragma unroll
     for (int r = 0; r < 2; r++)

@@ -15,6 +15,16 @@ __device__ __forceinline__ void request_vector(void* to, const void* from) {
 #endif
 }
 
+// The same for one word at any alignment. Unless it is `wanted`, it stores 0 and reads nothing.
+__device__ __forceinline__ void request_word(float* to, const float* from, bool wanted) {
+#if __CUDA_ARCH__ >= 800
+    const unsigned address = __cvta_generic_to_shared(to);
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "r"(4 * wanted) : "memory");
+#else
+    *to = wanted ? *from : 0;
+#endif
+}
+
 // Commits the copies that this thread has requested as one group.
 __device__ __forceinline__ void commit_copies() {
 #if __CUDA_ARCH__ >= 800

@@ -48,21 +48,19 @@ gather_cells(const T* __restrict__ terms, const FlowElement* __restrict__ flow,
     const Offset pixel = Offset(y) * images.columns + x;
     const Accumulator divisor = WEIGHTED ? denominator(totals[at.image * images.pixels() + pixel], eps) : 1;
 
-    // Adds every `step`th term of a range of `order` that is meant for the pixel (to_y, to_x).
-    const auto add = [&](Accumulator(&sums)[kChannels], int begin, int end, int step, int to_y, int to_x, int of_part,
-                         Accumulator divide_by) {
-        for (unsigned entry = begin; entry < end; entry += step) {
-            const Place from = numbering.place_of(order[entry]);
-            const Offset source = Offset(from.y) * images.columns + from.x;
-            const Taps taps = taps_of(images, from, flow, source);
-            Accumulator share = taps.weight(2 * (to_y - taps.down.first) + to_x - taps.across.first);
-            if (WEIGHTED) share = share * weights[order[entry]] / divide_by;
-            const T* const first = terms + from.start(images) + source * images.pixel_stride();
+    // Adds one term of `order` that is meant for the pixel (to_y, to_x).
+    const auto add = [&](Accumulator(&sums)[kChannels], int item, int to_y, int to_x, int of_part, Accumulator over) {
+        const Place from = numbering.place_of(item);
+        const Offset source = Offset(from.y) * images.columns + from.x;
+        const Taps taps = taps_of(images, from, flow, source);
+        const bool is_below = to_y > taps.down.first, is_right = to_x > taps.across.first;
+        Accumulator share = taps.weight(2 * is_below + is_right);
+        if (WEIGHTED) share = share * weights[item] / over;
+        const T* const first = terms + from.start(images) + source * images.pixel_stride();
 #pragma unroll
-            for (int i = 0; i < kChannels; i++) {
-                const int channel = min(of_part * kChannels + i, images.channels - 1);
-                sums[i] += share * Accumulator(first[channel * images.channel_stride()]);
-            }
+        for (int i = 0; i < kChannels; i++) {
+            const int channel = min(of_part * kChannels + i, images.channels - 1);
+            sums[i] += share * Accumulator(first[channel * images.channel_stride()]);
         }
     };
 
@@ -73,12 +71,17 @@ gather_cells(const T* __restrict__ terms, const FlowElement* __restrict__ flow,
         const unsigned cell = cell_at(images, at.image, top, x - 1);
         const int begin = starts[cell], end = live ? starts[cell + 2] : begin;
         const bool is_crowded = end - begin > kCrowd;
-        if (!is_crowded) add(sums, begin, end, 1, y, x, part, divisor);
+#pragma unroll 1
+        for (int entry = begin; !is_crowded && entry < end; entry++) add(sums, order[entry], y, x, part, divisor);
         for (unsigned waiting = __ballot_sync(~0u, is_crowded); waiting; waiting &= waiting - 1) {
             const int owner = __ffs(waiting) - 1;
             const auto owners = [&](auto value) { return __shfl_sync(~0u, value, owner); };
             Accumulator helped[kChannels] = {};
-            add(helped, owners(begin) + lane, owners(end), 32, owners(y), owners(x), owners(part), owners(divisor));
+            const int last = owners(end), to_y = owners(y), to_x = owners(x), of_part = owners(part);
+            const Accumulator over = owners(divisor);
+#pragma unroll 4
+            for (int entry = owners(begin) + lane; entry < last; entry += 32)
+                add(helped, order[entry], to_y, to_x, of_part, over);
 #pragma unroll
             for (int i = 0; i < kChannels; i++) {
                 for (int flip = 16; flip; flip /= 2) helped[i] += from_lane(helped[i], flip);

@@ -10,6 +10,7 @@ from pycudaops.layers.warp.scatter import Scatter, Weighting
 from pycudaops.layers.warp.taps import FlowOp, Taps, whole_pixel_tuning
 
 _CHANNELS_IN_FLIGHT = 2
+_SECTOR_BYTES = 32  # A pixel's lanes need read no more at once, and each of them repeats the work on its taps.
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,8 @@ class SplatGradient(_Splatting):
         if weights and wants_pulls and y is None:
             scatter.splat(x, y := p.scratch(x.shape, x.dtype), weighting)
         wide_dweights = p.scratch(dweights.shape, wide) if dweights and dweights.dtype != wide else dweights
-        tuning = whole_pixel_tuning(self.sizes(x)[1], self.is_planar, _CHANNELS_IN_FLIGHT, 5 if x.itemsize <= 4 else 2)
+        blocks, most_lanes = 5 if x.itemsize <= 4 else 2, _SECTOR_BYTES // x.itemsize
+        tuning = whole_pixel_tuning(self.sizes(x)[1], self.is_planar, _CHANNELS_IN_FLIGHT, blocks, most_lanes)
         wants = {"WANTS_DX": dx is not None, "WANTS_PULLS": wants_pulls}
         code = self.source(p, "splat_backward", x, flow, tuning, WEIGHTED=weights is not None, **wants)
         common = weighting._asdict() | self.geometry(x, tuning)

@@ -136,7 +136,8 @@ class Gpu:
         array = self.allocate(shape, host.dtype) if out is None else out
         address, done = int(array.gpudata or 0), min(host.nbytes, array.nbytes)
         if done:
-            self.context.call(self.context.cuda.memcpy_htod, address, np.ascontiguousarray(host).view(np.uint8))
+            contiguous = np.ascontiguousarray(host)
+            self.context.call(libcuda.copy_to_device, address, contiguous.ctypes.data, done)
         while more := min(done, array.nbytes - done):
             self.context.call(self.context.cuda.memcpy_dtod, address + done, address, more)
             done += more

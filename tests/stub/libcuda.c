@@ -145,6 +145,7 @@ int cuPointerGetAttribute(void* value, int attribute, char* address) {
 int cuMemcpyHtoD_v2(void* to, void* from, size_t size) { memcpy(to, from, size); return OK; }
 int cuMemcpyDtoD_v2(void* to, void* from, size_t size) { memcpy(to, from, size); return OK; }
 int cuMemcpyDtoH_v2(void* to, void* from, size_t size) { memcpy(to, from, size); return OK; }
+int cuMemcpyHtoDAsync_v2(void* to, void* from, size_t size, long stream) { memcpy(to, from, size); return OK; }
 int cuMemcpyDtoHAsync_v2(void* to, void* from, size_t size, long stream) { memcpy(to, from, size); return note("download", stream); }
 
 // A module's handle, and its functions', is the id of the context that loaded it.

@@ -34,7 +34,8 @@ def is_recorded_for_any_size(x: Tensor) -> bool:
     A size that Python worked out would be a constant there. `torch.compile` is safe, as it checks and compiles again.
     """
     if torch.compiler.is_dynamo_compiling():
-        return hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting()
+        # In PyTorch 2.11, `is_exporting()` is true under `torch.compile` too. The flag behind it is right.
+        return getattr(torch.compiler, "_is_exporting_flag", False)
     if torch._C._get_tracing_state():  # This is `torch.jit.is_tracing()`, in a tenth of the time.
         return True
     return type(x) is not Tensor and (is_exporting_to_onnx() or any(type(side) is not int for side in x.shape))

@@ -60,6 +60,11 @@ class Maps(NamedTuple):
     def packed_shape(self) -> Shape:
         return self.count, self.chunks, self.plane, self.chunk
 
+    def require_countable(self) -> None:
+        if max(self.rows, self.columns) > _MAX_SIDE or self.pixels > _MAX_PIXELS:
+            rule = "on a device its sides are at most 2^16, and its pixels 2^26"
+            raise ValueError(f"a is {self.columns} x {self.rows}, but {rule}")
+
     def struct(self) -> dict[str, Any]:
         sizes = {"rows": self.rows, "columns": self.columns, "channels": self.channels, "chunks": self.chunks}
         return sizes | {"plane": self.plane * _VECTORS_IN_CHUNK}
@@ -90,8 +95,7 @@ class MapsOp(ImageOp):
         return Maps(count, channels, rows, columns, a.dtype, levels)
 
     def pack(self, p: Planner, a: Buffer, b: Buffer, maps: Maps, into: Buffer | None = None) -> Buffer:
-        if max(maps.rows, maps.columns) > _MAX_SIDE or maps.pixels > _MAX_PIXELS:
-            raise ValueError(f"a has shape {a.shape}, but on a device its sides are at most 2^16, and its pixels 2^26")
+        maps.require_countable()
         packed = into or p.scratch(maps.packed_shape, a.dtype)
         if not packed.size:
             return packed

@@ -20,6 +20,10 @@ Pair = tuple[int, int]
 _LARGEST = 4096  # radius, dilation or stride
 _FEW_BLOCKS_PARTS = 3  # The window of a small map is cut into this many, so that more of the card has work.
 
+# For correlate_direct.cu. Maps with more channels are small, and its few blocks would go through them one by one.
+_DIRECT_RADIUS, _DIRECT_CHANNELS, _DIRECT_TILE, _DIRECT_BAND = 4, 128, (4, 32), 3
+_STAGE = 4
+
 
 class _Shift(NamedTuple):
     """Along one axis: its place in the window, and the results, pixels of a and pixels of b that it pairs."""
@@ -154,6 +158,34 @@ class Correlate(_Correlating):
         return self.from_nhwc(self.scale(first.shape[3]) * volume)
 
     def plan(self, p: Planner, a: Buffer, b: Buffer, out: Buffer) -> None:
+        is_small_and_dense = max(self.radius) <= _DIRECT_RADIUS and self.dilation == self.stride == (1, 1)
+        if is_small_and_dense and self.is_planar and a.dtype == np.float32 and a.shape[1] <= _DIRECT_CHANNELS:
+            self._plan_direct(p, a, b, out)
+        else:
+            self._plan_products(p, a, b, out)
+
+    def _plan_direct(self, p: Planner, a: Buffer, b: Buffer, out: Buffer) -> None:
+        (maps := self.maps(a)).require_countable()
+        down, across = ceil_div(maps.rows, _DIRECT_TILE[0]), ceil_div(maps.columns, _DIRECT_TILE[1])
+        sizes = {"rows": maps.rows, "columns": maps.columns, "channels": maps.channels}
+        p.launch(
+            p.source(
+                "correlation/correlate_direct.cu",
+                RADIUS_Y=self.radius[0],
+                RADIUS_X=self.radius[1],
+                CHANNELS_IN_STAGE=_STAGE,
+            ),
+            "correlate_direct",
+            grid=maps.count * down * across,
+            block=32 * ceil_div(self.window[0], _DIRECT_BAND),
+            a=a,
+            b=b,
+            out=out,
+            scale=self.scale(maps.channels),
+            images=sizes | {"across": divisor(across), "down": divisor(down)},
+        )
+
+    def _plan_products(self, p: Planner, a: Buffer, b: Buffer, out: Buffer) -> None:
         maps, tuning = self.maps(a), tuning_for(p, "correlate", a.dtype)
         tiles, (_, shifts, rows, columns) = self.tiles(tuning, self.stride), self.sizes(out)
         most, (down, across) = tuning.part_bytes // a.itemsize, tiles.blocks(rows, columns)

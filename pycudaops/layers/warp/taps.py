@@ -27,9 +27,9 @@ class WarpTuning(NamedTuple):
     blocks: int  # for each multiprocessor, which sets how many registers the compiler takes
 
 
-def whole_pixel_tuning(channels: int, planar: bool, batch: int, blocks: int) -> WarpTuning:
+def whole_pixel_tuning(channels: int, planar: bool, batch: int, blocks: int, most_lanes: int = 32) -> WarpTuning:
     """For a kernel in which all of a pixel's channels are in one warp, so that it can add them up."""
-    lanes = 1 if planar or channels < FEW_CHANNELS else min(1 << (channels - 1).bit_length(), 32)
+    lanes = 1 if planar or channels < FEW_CHANNELS else min(1 << (channels - 1).bit_length(), most_lanes)
     return WarpTuning(lanes, width=1, batch=batch, channels_each=max(channels, 1), blocks=blocks)
 
 

@@ -151,6 +151,13 @@ def new_stream() -> int:
     return stream.value or 0
 
 
+def copy_to_device(address: int, host: int, size: int) -> None:
+    """Queue a copy on the default stream. The host's memory may be changed as soon as this returns."""
+    _call("cuMemcpyHtoDAsync_v2", c_uint64(address), c_void_p(host), c_size_t(size), None)
+    if pointer_context(host) is not None:  # The driver reads page-locked memory late, and any other at once.
+        wait_for_stream(0)
+
+
 def copy_to_host(host: int, address: int, size: int, stream: int) -> None:
     """Wait for `stream`, and then copy on it."""
     wait_for_stream(stream)

@@ -34,6 +34,9 @@ def cases() -> Iterator[Case]:
         yield correlation_case(Correlation((2, 1), dilation=(3, 2), stride=(2, 3)), method, (2, 4, 11, 37))
         yield correlation_case(pwc, method, (2, 0, 3, 4))
         yield correlation_case(pwc, method, (3, 2, 1, 1), alpha=0.7, beta=-0.3)
+    yield correlation_case(pwc, "fprop", (2, 14, 9, 68))
+    yield correlation_case(Correlation((3, 1)), "fprop", (1, 5, 7, 35), offsets=(1, 3))
+    yield correlation_case(pwc, "fprop", (1, 130, 5, 6))
     for wanted in ("a", "b"):
         yield correlation_case(pwc, "bprop", (1, 19, 3, 35), wanted=(wanted,))
 
