@@ -38,7 +38,7 @@ correlate_direct(const float* __restrict__ a, const float* __restrict__ b, float
         const unsigned y = is_b ? top - RADIUS_Y + word / kPitch : top + word / kColumns;
         const unsigned x = is_b ? left - RADIUS_X + word % kPitch : left + word % kColumns;
         const bool is_wanted = word < (is_b ? kWordsOfB : kRows * kColumns) && y < images.rows && x < images.columns;
-        copied[i] = is_wanted ? y * images.columns + x : -1;
+        copied[i] = is_wanted ? int(y * images.columns + x) : -1;
     }
     const auto request = [&](int first_channel, int stage) {
 #pragma unroll
