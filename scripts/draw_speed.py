@@ -16,7 +16,8 @@ from pycudaops.testing.timing import chart
 DOCS = Path(__file__).parents[1] / "docs"
 OURS, EAGER, COMPILED = "pycudaops", "PyTorch, in its faster layout", "torch.compile"
 COLOURS = {OURS: "tab:blue", EAGER: "tab:orange", COMPILED: "tab:red"}
-LEFT_OUT = "MergeMatches"  # Its rows take about as long as a launch.
+# The first one's rows take about as long as a launch. The others are not bound by memory, so their times are given.
+LEFT_OUT = "MergeMatches", "Correlation", "Splat"
 
 Bars = dict[str, dict[str, list[float]]]
 """For each label and each of the three, the shares of its rows."""
@@ -25,7 +26,7 @@ Bars = dict[str, dict[str, list[float]]]
 def bars_of(report: dict[str, Any]) -> Bars:
     bars: Bars = defaultdict(lambda: defaultdict(list))
     for layer in sorted(report["layers"], key=lambda layer: not any(row["pytorch_ms"] for row in layer["rows"])):
-        rows = {row["row"]: row for row in layer["rows"] if layer["layer"] != LEFT_OUT}
+        rows = {row["row"]: row for row in layer["rows"] if layer["layer"] not in LEFT_OUT}
         has_peer = any(row["pytorch_ms"] for row in rows.values())
         for label, row in rows.items():
             # Beside PyTorch, only rows that both have run are compared.

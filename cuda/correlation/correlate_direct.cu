@@ -13,7 +13,7 @@ constexpr int kVectors = (4 + 2 * RADIUS_X + 3) / 4;  // of a row of b, that a t
 constexpr int kPitch = kColumns - 4 + 4 * kVectors, kWordsOfB = (kRows + kBands * kBand - 1) * kPitch;
 constexpr int kCopiesOfA = (kRows * kColumns + kThreads - 1) / kThreads;
 constexpr int kCopiesOfB = (kWordsOfB + kThreads - 1) / kThreads;
-constexpr int kChannelsInStage = CHANNELS_IN_STAGE, kStages = 3;
+constexpr int kChannelsInStage = 4, kStages = 3;
 
 struct Images {
     int rows, columns, channels;

@@ -435,14 +435,33 @@ def nothing_blocks_with_the_gil():
         assert not STUB or counter("blocked_with_gil") == 0
 
 
+def stub_log():
+    return ctypes.string_at(ctypes.addressof(ctypes.c_char.in_dll(DRIVER, "stub_log"))).decode()
+
+
+def an_upload_has_read_its_source_when_it_returns():
+    with KernelRegistry():
+        gpu = Gpu.default()
+        for is_locked in (False, True):
+            source = X.copy() if STUB or not is_locked else gpu.context.cuda.pagelocked_empty_like(X)
+            source[...] = X
+            if STUB:
+                set_stub("page_locked", source.ctypes.data * is_locked)
+            busy = [POOL.fprop(x) for x in [gpu.upload(X)] * 200]
+            uploaded = gpu.upload(source)
+            assert not STUB or stub_log().endswith("synchronize 0;") == is_locked
+            source[...] = 0
+            assert gpu.download(uploaded).tobytes() == X.tobytes()
+            del busy
+
+
 def a_download_waits_for_earlier_work_only():
     with KernelRegistry():
         gpu = Gpu.default()
         y = POOL.fprop(gpu.upload(X))
         expected, download = gpu.download(y), gpu.downloader()
         if STUB:
-            log = ctypes.string_at(ctypes.addressof(ctypes.c_char.in_dll(DRIVER, "stub_log"))).decode()
-            assert re.search(r"record 0;wait \d{4};$", log), log
+            assert re.search(r"record 0;wait \d{4};$", stub_log()), stub_log()
         assert in_thread(lambda: download(y)).tobytes() == expected.tobytes()
 
 

@@ -80,6 +80,7 @@ def assert_clean(process):
         "a_source_asks_for_its_cards_own_instructions",
         "a_kernel_faults",
         "nothing_blocks_with_the_gil",
+        "an_upload_has_read_its_source_when_it_returns",
         "a_download_waits_for_earlier_work_only",
         "a_result_is_what_pycuda_would_make",
         "an_empty_result_exports_no_address",

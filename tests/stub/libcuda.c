@@ -145,6 +145,11 @@ int cuPointerGetAttribute(void* value, int attribute, char* address) {
 int cuMemcpyHtoD_v2(void* to, void* from, size_t size) { memcpy(to, from, size); return OK; }
 int cuMemcpyDtoD_v2(void* to, void* from, size_t size) { memcpy(to, from, size); return OK; }
 int cuMemcpyDtoH_v2(void* to, void* from, size_t size) { memcpy(to, from, size); return OK; }
+long stub_page_locked;  // an address on the host
+int cuPointerGetAttributes(unsigned count, int* attributes, int** values, long address) {
+    *values[0] = address == stub_page_locked;
+    return count == 1 && attributes[0] == 2 ? OK : INVALID_VALUE;
+}
 int cuMemcpyHtoDAsync_v2(void* to, void* from, size_t size, long stream) { memcpy(to, from, size); return OK; }
 int cuMemcpyDtoHAsync_v2(void* to, void* from, size_t size, long stream) { memcpy(to, from, size); return note("download", stream); }
 

@@ -22,7 +22,6 @@ _FEW_BLOCKS_PARTS = 3  # The window of a small map is cut into this many, so tha
 
 # For correlate_direct.cu. Maps with more channels are small, and its few blocks would go through them one by one.
 _DIRECT_RADIUS, _DIRECT_CHANNELS, _DIRECT_TILE, _DIRECT_BAND = 4, 128, (4, 32), 3
-_STAGE = 4
 
 
 class _Shift(NamedTuple):
@@ -169,12 +168,7 @@ class Correlate(_Correlating):
         down, across = ceil_div(maps.rows, _DIRECT_TILE[0]), ceil_div(maps.columns, _DIRECT_TILE[1])
         sizes = {"rows": maps.rows, "columns": maps.columns, "channels": maps.channels}
         p.launch(
-            p.source(
-                "correlation/correlate_direct.cu",
-                RADIUS_Y=self.radius[0],
-                RADIUS_X=self.radius[1],
-                CHANNELS_IN_STAGE=_STAGE,
-            ),
+            p.source("correlation/correlate_direct.cu", RADIUS_Y=self.radius[0], RADIUS_X=self.radius[1]),
             "correlate_direct",
             grid=maps.count * down * across,
             block=32 * ceil_div(self.window[0], _DIRECT_BAND),

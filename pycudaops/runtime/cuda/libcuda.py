@@ -12,7 +12,7 @@ from functools import cache, partial
 
 from pycudaops.core.errors import DeviceError, UnavailableError
 
-_POINTER_CONTEXT, _POINTER_DEVICE = 1, 9  # CU_POINTER_ATTRIBUTE_CONTEXT and _DEVICE_ORDINAL
+_POINTER_CONTEXT, _POINTER_MEMORY_TYPE, _POINTER_DEVICE = 1, 2, 9  # of CUpointer_attribute
 _MAX_THREADS, _STATIC_SHARED, _MAX_DYNAMIC_SHARED = 0, 1, 8  # of CUfunction_attribute
 _EVENT_WITHOUT_TIMING, _NON_BLOCKING = 2, 1
 _OUT_OF_MEMORY = 2  # CUDA_ERROR_OUT_OF_MEMORY
@@ -154,7 +154,10 @@ def new_stream() -> int:
 def copy_to_device(address: int, host: int, size: int) -> None:
     """Queue a copy on the default stream. The host's memory may be changed as soon as this returns."""
     _call("cuMemcpyHtoDAsync_v2", c_uint64(address), c_void_p(host), c_size_t(size), None)
-    if pointer_context(host) is not None:  # The driver reads page-locked memory late, and any other at once.
+    # The driver reads page-locked memory late, and any other at once. Only this form of the question takes an address
+    # that the driver does not know without an error, which compute-sanitizer would report.
+    wanted, answers = (c_int * 1)(_POINTER_MEMORY_TYPE), (c_void_p * 1)(ctypes.addressof(kind := c_int()))
+    if library().cuPointerGetAttributes(1, wanted, answers, c_uint64(host)) or kind.value:
         wait_for_stream(0)
 
 
