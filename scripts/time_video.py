@@ -69,7 +69,7 @@ def make_clips(footage: Path | None) -> None:
         stream = container.add_stream("libx264", 30, options={"preset": "veryfast", "crf": "18"})
         codec = stream.codec_context
         codec.width, codec.height, codec.pix_fmt = *SIZE, "yuv444p"  # 4:2:0 cannot have an odd side.
-        stream.codec_context.thread_type = "FRAME"
+        codec.thread_type = "FRAME"
         for i in order:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(images[i], "rgb24")))
         container.mux(stream.encode())

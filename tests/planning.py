@@ -19,10 +19,14 @@ def plan_of(op, *inputs):
     return build_plan(op, [spec and Buffer(spec, slot) for slot, spec in enumerate(specs)], inferred, False, LIMITS)
 
 
-def both_plans(layer, shape, dtype):
-    """Return the plans of both passes, for a layer with one input whose gradient takes only its results."""
-    results = [(result.shape, result.dtype) for result in infer_results(layer.op, [ArraySpec(shape, dtype)])]
-    return plan_of(layer.op, (shape, dtype)), plan_of(gradient_of(layer.op, shape), *results)
+def both_plans(layer, shapes, dtype):
+    """Return the plans of both passes, given each input's shape. Any gradient that comes in is the first result's."""
+    inputs, forward = [(shape, dtype) for shape in shapes], interface_of(type(layer.op))
+    results = [(each.shape, each.dtype) for each in infer_results(layer.op, [ArraySpec(*each) for each in inputs])]
+    kept = dict(zip(forward.inputs + forward.results, inputs + results, strict=True))
+    gradient = gradient_of(layer.op, shapes[0])
+    taken = [kept.get(name, results[0]) for name in interface_of(type(gradient)).inputs]
+    return plan_of(layer.op, *inputs), plan_of(gradient, *taken)
 
 
 @dataclass(frozen=True)

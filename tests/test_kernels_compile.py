@@ -26,7 +26,7 @@ ARCHITECTURES = (75, 80, 90, 100)
 def plans_that_no_small_case_reaches():
     pools = GaussianPool(3, 2, layout="NHWC"), GaussianPool(17, 1), GaussianPool(17, 9)
     for layer in (*pools, NearestUpsample()):
-        yield from both_plans(layer, (2**20, 64, 64, 64), "float16")
+        yield from both_plans(layer, [(2**20, 64, 64, 64)], "float16")
     yield plan_of(Enlarge(*[Side(96, 2 / 3, False)] * 2, "NCHW"), ((2**20, 64, 64, 64), "float16"))
     yield plan_of(RadialMask(1).op, ((1, 1, 1, 2**32), "float16"), ((1, 1, 2), "float32"))
     yield plan_of(Aggregate(1, pool=False).op, ((1, 1, 2**15, 2**15), "float16"), None)

@@ -33,7 +33,7 @@ class HeaderReader:
 
     def __init__(self, stream: Any) -> None:
         self._codec, self._tracer = stream.codec_context.name, None
-        if stream.codec_context.name in _ORDER_STEPS:
+        if self._codec in _ORDER_STEPS:
             with logged(av.logging.INFO), suppress(av.FFmpegError):
                 self._tracer = av.BitStreamFilterContext("trace_headers", stream)
 

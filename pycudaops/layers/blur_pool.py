@@ -26,11 +26,9 @@ class BlurPool(Layer[Pool]):
     ) -> None:
         check = Checker(self)
         self.layout = check.choice("layout", layout, ROW_AXIS)
-        self.filt_size = size = check.integer("filt_size", filt_size)
+        self.filt_size = size = check.integer("filt_size", filt_size, most=_MAX_SIZE)
         self.stride = check.integer("stride", stride)
         self.pad_mode = check.choice("pad_mode", pad_mode, _MODES)
-        if size > _MAX_SIZE:
-            raise ValueError(check.complaint("filt_size", filt_size, f"at most {_MAX_SIZE}"))
         self.taps = tuple(comb(size - 1, k) / 2 ** (size - 1) for k in range(size))
         self.padding = None if padding is None else check_padding(check, padding)
         if self.padding and max(map(max, self.padding)) > _MAX_SIZE:

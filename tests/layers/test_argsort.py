@@ -85,7 +85,7 @@ def test_definition_of_top_k_is_the_start_of_the_sort(data, descending):
 def test_scratch_is_at_most_one_and_a_half_full_results(rows, bits, exponent, name):
     width, dtype = int(2**bits), np.dtype(name)
     for k in (width, int(width**exponent)):
-        for plan in both_plans(Argsort(k), (rows, width), dtype):
+        for plan in both_plans(Argsort(k), [(rows, width)], dtype):
             assert plan.scratch_bytes <= 1.5 * rows * width * (dtype.itemsize + 4)
 
 

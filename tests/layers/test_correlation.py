@@ -4,19 +4,8 @@ import numpy as np
 import pytest
 
 from pycudaops import Correlation, CorrelationLookup, Splat
-from pycudaops.extend import ArraySpec
-from pycudaops.extend.derivatives import gradient_of
-from pycudaops.extend.interface import infer_results
 from pycudaops.testing.checks.compare import compare
-from tests.planning import plan_of
-
-
-def both_plans(layer, *shapes):
-    inputs = [(shape, "float32") for shape in shapes]
-    (result,) = infer_results(layer.op, [ArraySpec(*each) for each in inputs])
-    dy = result.shape, result.dtype
-    kept = [*inputs, dy] if isinstance(layer, Splat) else inputs
-    return plan_of(layer.op, *inputs), plan_of(gradient_of(layer.op, shapes[0]), dy, *kept)
+from tests.planning import both_plans
 
 
 @pytest.mark.parametrize(
@@ -26,7 +15,7 @@ def both_plans(layer, *shapes):
 )
 def test_a_new_image_size_compiles_nothing(layer, channels):
     def sources(count, *sides):
-        plans = both_plans(layer, *((count, each, *sides) for each in channels))
+        plans = both_plans(layer, [(count, each, *sides) for each in channels], "float32")
         return {launch.source for plan in plans for launch in plan.launches}
 
     first = sources(1, 55, 128)
@@ -36,7 +25,7 @@ def test_a_new_image_size_compiles_nothing(layer, channels):
 
 def test_the_lookups_memory_is_linear_in_the_pixels():
     for sides, most_bytes in (((135, 240), 0.3e9), ((270, 480), 1.2e9)):
-        plans = both_plans(CorrelationLookup(), *((1, channels, *sides) for channels in (256, 256, 2)))
+        plans = both_plans(CorrelationLookup(), [(1, channels, *sides) for channels in (256, 256, 2)], "float32")
         assert max(plan.scratch_bytes for plan in plans) < most_bytes
 
 

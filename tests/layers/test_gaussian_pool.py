@@ -83,7 +83,7 @@ def test_normalised_weights_stay_finite(sigma, mean, expected):
 def test_benchmark_rows_are_one_launch_with_no_scratch():
     for shape, window, stride in BENCHMARKS:
         for layout in ("NCHW", "NHWC", "CHWN"):
-            for plan in both_plans(GaussianPool(window, stride, layout=layout), in_layout(layout, shape), "float16"):
+            for plan in both_plans(GaussianPool(window, stride, layout=layout), [in_layout(layout, shape)], "float16"):
                 assert (len(plan.launches), plan.scratch_bytes) == (1, 0), plan
 
 

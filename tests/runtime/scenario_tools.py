@@ -64,9 +64,13 @@ def set_stub(name, value):
     ctypes.c_long.in_dll(DRIVER, f"stub_{name}").value = value
 
 
+def stub_log():
+    return (ctypes.c_char * 4096).in_dll(DRIVER, "stub_log")
+
+
 def steps(call, *arguments, **keywords):
     """Return what a call asks of the stub driver, whose streams are plain numbers."""
-    log = (ctypes.c_char * 4096).in_dll(DRIVER, "stub_log")
+    log = stub_log()
     log.value = b""
     call(*arguments, **keywords)
     return log.value.decode()

@@ -47,6 +47,7 @@ from tests.runtime.scenario_tools import (
     set_stub,
     stack,
     steps,
+    stub_log,
     verify,
 )
 
@@ -435,10 +436,6 @@ def nothing_blocks_with_the_gil():
         assert not STUB or counter("blocked_with_gil") == 0
 
 
-def stub_log():
-    return ctypes.string_at(ctypes.addressof(ctypes.c_char.in_dll(DRIVER, "stub_log"))).decode()
-
-
 def an_upload_has_read_its_source_when_it_returns():
     with KernelRegistry():
         gpu = Gpu.default()
@@ -449,7 +446,7 @@ def an_upload_has_read_its_source_when_it_returns():
                 set_stub("page_locked", source.ctypes.data * is_locked)
             busy = [POOL.fprop(x) for x in [gpu.upload(X)] * 200]
             uploaded = gpu.upload(source)
-            assert not STUB or stub_log().endswith("synchronize 0;") == is_locked
+            assert not STUB or stub_log().value.endswith(b"synchronize 0;") == is_locked
             source[...] = 0
             assert gpu.download(uploaded).tobytes() == X.tobytes()
             del busy
@@ -461,7 +458,7 @@ def a_download_waits_for_earlier_work_only():
         y = POOL.fprop(gpu.upload(X))
         expected, download = gpu.download(y), gpu.downloader()
         if STUB:
-            assert re.search(r"record 0;wait \d{4};$", stub_log()), stub_log()
+            assert re.search(rb"record 0;wait \d{4};$", stub_log().value), stub_log().value
         assert in_thread(lambda: download(y)).tobytes() == expected.tobytes()
 
 

@@ -21,7 +21,7 @@ _check = Checker("spatial_correlation_sample")
 
 
 def _pair(name: str, value: Any, least: int = 1) -> tuple[int, int]:
-    """`Checker.pair` does the same, but PyTorch's compiler cannot trace that."""
+    """PyTorch 2.6 cannot compile `Checker.pair`, whose `isinstance` takes a union."""
     items = value if isinstance(value, (tuple, list)) else (value, value)
     if len(items) != 2:
         raise ValueError(_check.complaint(name, value, "one value or a pair"))

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pycudaops.core.elements import Array
+from pycudaops.core.geometry import VECTOR_BYTES
 from pycudaops.extend import ArraySpec, Buffer, Checker, Layer, Planner, accumulator_type
 from pycudaops.layers.correlation.lookup_plan import LookupPlan
 from pycudaops.layers.correlation.lookup_reference import LevelWindows
@@ -36,7 +37,7 @@ class _LookingUp(MapsOp):
     def planned(self, p: Planner, a: Buffer, b: Buffer, coords: Buffer, packed: Buffer | None = None) -> LookupPlan:
         maps = self.maps(a, self.levels)
         packed = packed or self.pack(p, a, b, maps)
-        if packed.alignment < 16:
+        if packed.alignment < VECTOR_BYTES:
             p.copy(packed, aligned := p.scratch(packed.shape, packed.dtype))
             packed = aligned
         return LookupPlan(p, maps, packed, coords, self.radius, self.is_planar)
@@ -50,14 +51,14 @@ class _LookingUp(MapsOp):
     def forward(self, a: Array, b: Array, coords: Array) -> Array:
         features = self.to_nhwc(a, accumulator_type(a.dtype))
         results = np.stack([each.blend(each.products(features)) for each in self._windows(b, coords)], axis=3)
-        return self.from_nhwc(results.reshape(*features.shape[:3], -1) * max(features.shape[3], 1) ** -0.5)
+        return self.from_nhwc(results.reshape(*features.shape[:3], -1) * self.maps(a).lookup_scale)
 
     def backward(self, dy: Array, a: Array, b: Array, coords: Array) -> tuple[Array, Array, Array]:
         features, taps = self.to_nhwc(a, wide := accumulator_type(a.dtype)), 2 * self.radius + 1
         gradients = self.to_nhwc(dy, wide).reshape(*features.shape[:3], self.levels, taps, taps)
         da, db, dcoords = np.zeros_like(features), np.zeros_like(features), np.zeros((*features.shape[:3], 2), wide)
         for number, windows in enumerate(self._windows(b, coords)):
-            gradient, side = gradients[:, :, :, number] * max(features.shape[3], 1) ** -0.5, 2**number
+            gradient, side = gradients[:, :, :, number] * self.maps(a).lookup_scale, 2**number
             dfeatures, dlevel = windows.feature_gradients(gradient, features)
             da += dfeatures
             unpooled = dlevel.repeat(side, axis=1).repeat(side, axis=2)

@@ -19,10 +19,10 @@ _THREADS, _FOLDED_CHANNELS = 256, 4
 
 class LookupPlan:
     def __init__(self, p: Planner, maps: Maps, packed: Buffer, coords: Buffer, radius: int, is_planar: bool) -> None:
-        self._p, self._maps, self._packed, self._coords, self._radius = p, maps, packed, coords, radius
+        self._p, self._maps, self._coords, self._radius = p, maps, coords, radius
         self._wide, self._window = accumulator_type(maps.dtype), (2 * radius + 2) ** 2
         self._pyramid = {"levels": maps.levels}
-        self._common = {"packed": packed, "scale": max(maps.channels, 1) ** -0.5, "maps": maps.struct()}
+        self._common: dict[str, Any] = {"packed": packed, "scale": maps.lookup_scale, "maps": maps.struct()}
         self._macros: dict[str, Any] = {
             "ELEMENT": maps.dtype,
             "COORDINATE": coords.dtype,

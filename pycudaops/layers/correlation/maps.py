@@ -36,6 +36,11 @@ class Maps(NamedTuple):
         return self.rows * self.columns
 
     @property
+    def lookup_scale(self) -> float:
+        """RAFT divides its products by the root of the number of channels."""
+        return float(max(self.channels, 1) ** -0.5)
+
+    @property
     def chunk(self) -> int:
         """Its channels."""
         return CHUNK_BYTES // self.dtype.itemsize

@@ -51,7 +51,7 @@ class Sample(FlowOp):
         channels = self.sizes(x)[1]
         widest = vector_width(x.itemsize, min(x.alignment, y.alignment), channels)
         tuning = forward_tuning(channels, self.is_planar, widest, x.itemsize)
-        code = self.source(p, "sample", x, flow, tuning, BLEND=p.blends)
+        code = self.source(p, "sample", x, flow, tuning, widest_shares=False, BLEND=p.blends)
         p.launch(code, "warp_forward", x=x, flow=flow, y=y, blend=p.blend, **self.geometry(x, tuning))
 
 

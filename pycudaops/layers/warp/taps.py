@@ -66,9 +66,9 @@ class Taps:
             self.inside.append(inside[..., None])
             self.shares.append(share[..., None])
 
-    def read(self, images: Array, outside: float = 0) -> list[Array]:
+    def read(self, images: Array) -> list[Array]:
         flat = images.reshape(self._pixels[0].size, images.shape[3])
-        return [np.where(inside, flat[at], outside) for at, inside in zip(self._pixels, self.inside, strict=True)]
+        return [np.where(inside, flat[at], 0) for at, inside in zip(self._pixels, self.inside, strict=True)]
 
     def blend(self, values: list[Array]) -> Array:
         return np.asarray(sum(share * value for share, value in zip(self.shares, values, strict=True)))
@@ -103,8 +103,21 @@ class FlowOp(ImageOp):
         wide = np.promote_types(accumulator_type(flow.dtype), accumulator_type(images[0].dtype))
         return Taps(self.to_nhwc(flow, wide), self.padding_mode), [self.to_nhwc(array, wide) for array in images]
 
-    def source(self, p: Planner, name: str, x: Buffer, flow: Buffer, tuning: WarpTuning, **macros: Any) -> Source:
-        """Return one of the files that include cuda/warp/taps.cuh."""
+    def source(
+        self,
+        p: Planner,
+        name: str,
+        x: Buffer,
+        flow: Buffer,
+        tuning: WarpTuning,
+        *,
+        widest_shares: bool = True,
+        **macros: Any,
+    ) -> Source:
+        """Return one of the files that include cuda/warp/taps.cuh.
+
+        With `widest_shares`, a float64 flow keeps its precision in the taps' shares, even beside narrower images.
+        """
         _, channels, rows, columns = self.sizes(x)
         if max(rows, columns, channels) > _MAX_SIDE:
             raise ValueError(
@@ -118,7 +131,7 @@ class FlowOp(ImageOp):
             PLANAR=self.is_planar,
             FEW_CHANNELS=channels if not self.is_planar and tuning.lanes == 1 and channels < FEW_CHANNELS else 0,
             LARGEST_FLOW=_LARGEST_FLOW,
-            WIDEST_SHARES=name != "sample",
+            WIDEST_SHARES=widest_shares,
             WIDTH=tuning.width,
             BATCH=tuning.batch,
             BLOCKS=tuning.blocks,

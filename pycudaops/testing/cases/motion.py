@@ -3,6 +3,7 @@
 import numpy as np
 
 from pycudaops.core.elements import Array, Shape
+from pycudaops.testing.checks.compare import TOLERANCES
 
 _THINGS = 12
 
@@ -46,4 +47,4 @@ def as_given(nchw: Array, layout: str, dtype: str) -> Array:
 
 def mixed_tolerance(dtype: str, other_type: str) -> float | None:
     """A float64 gradient of an input beside narrower images is only as exact as float32."""
-    return {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 1e-5}.get(dtype) if other_type == "float64" else None
+    return TOLERANCES[dtype] if other_type == "float64" and dtype != "float64" else None
