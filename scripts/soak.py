@@ -21,6 +21,7 @@ from pycudaops.core.bounded import BoundedCache
 from pycudaops.core.elements import Shape
 from pycudaops.flow import Flow
 from pycudaops.runtime.arrays import to_host
+from pycudaops.runtime.cuda import driver
 from pycudaops.runtime.gpu import Gpu
 from pycudaops.testing.checks.compare import compare
 from pycudaops.testing.emulator import Emulator
@@ -104,7 +105,7 @@ def main(calls: int, check_every: int, emulate: bool) -> None:
         soak([source] * THREADS, lambda: 0, calls, largest=3, check_every=check_every)
         return
     with KernelRegistry():
-        data, cuda = Gpu.default().upload(DATA), Gpu.default().context.cuda
+        data, cuda = Gpu.default().upload(DATA), driver.load()
         sources = [partial(on_stream, data, cuda.Stream(1)) for _ in range(THREADS)]
 
         def free_bytes() -> int:

@@ -1,11 +1,13 @@
 """nvcc compiles every value of every macro, and every file for each architecture, with warnings as errors.
 
-`make oldest-nvcc` names the oldest that we claim in OLDEST_NVCC, and that compiles for a V100 too.
+`make oldest-nvcc` names the oldest that we claim in OLDEST_NVCC, and that compiles for a V100 too. NVRTC compiles the
+same variants in its newest release here, and one of each file in its oldest.
 """
 
 import os
 import re
 import subprocess
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 
@@ -16,11 +18,16 @@ from pycudaops.core.source import KERNEL_FOLDER, header_folders
 from pycudaops.extend import stopwatch
 from pycudaops.layers.resize import Enlarge, Side
 from pycudaops.runtime.compile import cache, compiler, toolkit
+from pycudaops.runtime.compile.backend import STANDARD, Target
+from pycudaops.runtime.compile.nvcc import Nvcc
+from pycudaops.runtime.compile.nvrtc import Nvrtc
 from pycudaops.testing.declarations import all_declarations
 from pycudaops.testing.emulator import LIMITS
+from pycudaops.testing.emulator.compiler import compile_for_host
 from tests.planning import both_plans, plan_of, plans_for
 
 ARCHITECTURES = (75, 80, 90, 100)
+NVRTC_SEAM = [path.read_bytes() for path in sorted(Path(compiler.__file__).parent.glob("*.*"))]
 
 
 def plans_that_no_small_case_reaches():
@@ -84,15 +91,29 @@ def test_every_kernel_is_reached_and_compiles_without_warnings(path, launches, t
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 def test_the_oldest_nvcc_compiles(path, launches, tmp_path):
     nvcc, most = Path(os.environ["OLDEST_NVCC"]), int(os.environ.get("VARIANTS") or 10**6)
-    assert toolkit.nvcc_version(nvcc).startswith("{}.{}.".format(*toolkit.LEAST_VERSION))
+    assert Nvcc(nvcc).version().startswith("{}.{}.".format(*toolkit.LEAST_VERSION))
     sources = cover([launch for launch in launches if launch.source.path == path])
     jobs = [job for source, newer in zip(sources, cycle((80, 90))) for job in ((source, 70), (source, newer))]
     for source, architecture in jobs[:most]:
         compile_without_warnings(source, nvcc, architecture, tmp_path)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+def test_nvrtc_compiles_and_reads_the_same_signatures(path, launches):
+    """g++ is the other witness, since the self-test has had it compile these anyway."""
+    sources, installed = cover([launch for launch in launches if launch.source.path == path]), Nvrtc.installed()
+    oldest, newest = (pick(installed, key=lambda each: each.version()) for pick in (min, max))
+    jobs = [(source, Target(newest, architecture)) for source, architecture in zip(sources, cycle((90, 75)))]
+    for source, target in (*jobs, (sources[0], Target(oldest, min(set(oldest.architectures()) & {70, 75})))):
+        build = partial(compiler.build, source, target, named=True)
+        binary = cache.cached(source, target.compiler.path, (target.architecture, NVRTC_SEAM), build)
+        assert binary.image.startswith(b"\x7fELF")
+        assert source != sources[0] or binary.signatures == compile_for_host(source).signatures
+
+
 def compile_without_warnings(source, nvcc, architecture, folder):
-    options = [compiler.STANDARD, "--cubin", "-Werror=all-warnings", *(f"-I{f}" for f in header_folders(KERNEL_FOLDER))]
+    options = [STANDARD, "--cubin", "-Werror=all-warnings", *(f"-I{f}" for f in header_folders(KERNEL_FOLDER))]
     options += [f"-ccbin={host}"] if (host := toolkit.conda_compiler(nvcc)) else []
 
     def build():

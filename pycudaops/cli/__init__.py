@@ -39,7 +39,7 @@ def main() -> None:
 
 @main.command()
 def info() -> None:
-    """Show the card, driver, nvcc, PyCUDA and cache, whether they work together, and if not, what to get."""
+    """Show the card, driver, compilers and cache, which compiler is used and why, and what to get if any is missing."""
     from pycudaops.runtime.setup.survey import survey
 
     for part, finding in survey().items():

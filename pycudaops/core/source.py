@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from pathlib import Path
@@ -96,7 +97,7 @@ class Source(NamedTuple):
     path: Path
     macros: tuple[tuple[str, str], ...] = ()
     include_dirs: tuple[Path, ...] = ()
-    options: tuple[str, ...] = ()  # for nvcc
+    options: tuple[str, ...] = ()  # for the compiler
     code: str | None = None  # If it is given there is no file, and `path` is only what errors call it.
 
     @classmethod
@@ -130,6 +131,11 @@ class Source(NamedTuple):
         body = f'# include "{self.path}"' if self.code is None else f'#line 1 "{self.path}"\n{self.code}'
         return "".join(f"#define {name} {value}\n" for name, value in self.macros) + body + "\n"
 
+    @property
+    def searched(self) -> tuple[Path, ...]:
+        """The folders where its headers are looked for, before CUDA's and the system's."""
+        return *self.include_dirs, *header_folders(KERNEL_FOLDER)
+
     def files(self) -> Files:
         """Return the files as they are now. They are read again only if one has been touched."""
         key = self.path, self.include_dirs, self.code
@@ -140,13 +146,12 @@ class Source(NamedTuple):
 
     def _scan(self) -> Files:
         """Follow every `#include`, also those that a condition leaves out, in the order that a compiler searches."""
-        searched = (*self.include_dirs, *header_folders(KERNEL_FOLDER))
         stamps, paths, digest = {self.path: stamp(self.path)}, set[Path](), hashlib.sha256()
 
         def visit(text: bytes, beside: tuple[Path, ...]) -> None:
             digest.update(hashlib.sha256(text).digest())
-            for quote, name in _INCLUDE.findall(text):
-                for folder in (*beside, *searched) if quote == b'"' else searched:
+            for quote, name in _INCLUDE.findall(text.removeprefix(BOM_UTF8)):
+                for folder in (*beside, *self.searched) if quote == b'"' else self.searched:
                     stamps.setdefault(path := folder / os.fsdecode(name), stamp(path))
                     if path.is_file():
                         read(path)

@@ -11,6 +11,7 @@ from pycudaops.core.plan import Buffer
 from pycudaops.core.spec import ArraySpec
 from pycudaops.extend.op import Op
 from pycudaops.extend.planner import Planner
+from pycudaops.runtime.cuda import libcuda
 from pycudaops.runtime.gpu import Gpu
 
 _EVICTION_BYTES = 256 * 2**20
@@ -42,26 +43,18 @@ class Stopwatch:
 
     def milliseconds(self, work: Callable[[], object], repeats: int = 21) -> float:
         """Return the median time of `work` on the device, after a warm-up."""
-        return self._context.call_with_pycuda(self._median, work, repeats)
 
-    def _median(self, work: Callable[[], object], repeats: int) -> float:
-        cuda = self._context.cuda
-        for _ in range(3):
-            work()
-        events = [(cuda.Event(), cuda.Event()) for _ in range(repeats)]
-        for start, end in events:
-            self._evict(self._zeros)
-            start.record()
-            work()
-            end.record()
-        cuda.Context.synchronize()
-        return float(median(end.time_since(start) for start, end in events))
+        def measure() -> list[float]:
+            for _ in range(3):
+                work()
+            return libcuda.time_on_default_stream(lambda: self._evict(self._zeros), work, repeats)
+
+        return median(self._context.call_with_pycuda(measure))
 
     def copy_rate(self) -> float:
         """Return the bytes read plus the bytes written by a large copy, in each millisecond."""
-        cuda = self._context.cuda
         block = np.random.default_rng(0).integers(256, size=2**24, dtype=np.uint8)
-        source = self._gpu.upload(block, min(_COPY_BYTES, self._context.device.total_memory() // 8) // block.size)
+        source = self._gpu.upload(block, min(_COPY_BYTES, self._context.card.total_bytes // 8) // block.size)
         size: int = source.nbytes
         target = self._gpu.allocate(source.shape, source.dtype)
-        return 2 * size / self.milliseconds(lambda: cuda.memcpy_dtod_async(target.gpudata, source.gpudata, size))
+        return 2 * size / self.milliseconds(lambda: libcuda.copy_on_device(target.gpudata, source.gpudata, size))

@@ -1,4 +1,4 @@
-"""`Gpu`: one CUDA context as a `Device`, whose own arrays are `GPUArray`s."""
+"""`Gpu`: one CUDA context as a `Device`, whose own arrays are `GPUArray`s, or `PlainArray`s without PyCUDA."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -13,13 +13,14 @@ import numpy as np
 from pycudaops.core.elements import Array, DType, Shape
 from pycudaops.core.errors import OutOfMemoryError
 from pycudaops.core.plan import Limits, Plan
-from pycudaops.runtime.cuda import cards, libcuda
+from pycudaops.runtime.cuda import cards, driver, libcuda
 from pycudaops.runtime.cuda.context import Context
 from pycudaops.runtime.device import Allocator, BoundPlan, ScratchLender
 from pycudaops.runtime.launch.launcher import Launcher, Step
 from pycudaops.runtime.launch.modules import Modules
 from pycudaops.runtime.launch.packing import Packer, find_signature, pack_launch
 from pycudaops.runtime.memory.allocation import Allocation
+from pycudaops.runtime.memory.plain import PlainArray
 from pycudaops.runtime.memory.pool import MemoryPool
 from pycudaops.runtime.memory.scratch import ScratchSpace
 
@@ -38,7 +39,7 @@ class Gpu:
         self._allocators = lru_cache(maxsize=1024)(self.allocator)
 
     def __str__(self) -> str:
-        return f"context {self.context.unique} on {self.context.device.name()}"
+        return f"context {self.context.unique} on {self.context.card.name}"
 
     @cached_property
     def limits(self) -> Limits:
@@ -116,9 +117,7 @@ class Gpu:
         return self._allocators(tuple(shape), dtype)(None)[0]
 
     def allocator(self, shape: Shape, dtype: DType) -> Allocator:
-        from pycudaops.runtime.memory.results import blank_arrays
-
-        blank = blank_arrays(self.context, tuple(map(int, shape)), dtype)
+        blank = self._blank_arrays(tuple(map(int, shape)), dtype)
         if not (size := prod(shape) * dtype.itemsize):
             return lambda _: (blank(), 0)
         lend = self._results.shelf_for(size).lend
@@ -130,6 +129,13 @@ class Gpu:
 
         return allocate
 
+    def _blank_arrays(self, shape: Shape, dtype: DType) -> Callable[[], Any]:
+        if not driver.has_pycuda():
+            return partial(PlainArray, shape, dtype)
+        from pycudaops.runtime.memory.results import blank_arrays
+
+        return blank_arrays(self.context, shape, dtype)
+
     def upload(self, host: Array, repeats: int = 1, *, out: Any = None) -> Any:
         """Return `repeats` copies of `host`, joined along the first axis. Unlike `to_gpu`, this takes bfloat16."""
         shape = host.shape and (repeats * len(host), *host.shape[1:])
@@ -139,34 +145,28 @@ class Gpu:
             contiguous = np.ascontiguousarray(host)
             self.context.call(libcuda.copy_to_device, address, contiguous.ctypes.data, done)
         while more := min(done, array.nbytes - done):
-            self.context.call(self.context.cuda.memcpy_dtod, address + done, address, more)
+            self.context.call(libcuda.copy_on_device, address + done, address, more)
             done += more
         return array
 
-    def download(self, array: Any) -> Array:
-        return self.read(int(array.gpudata or 0), array.shape, array.dtype)
+    def download(self, array: Any, stream: int = 0) -> Array:
+        return self.read(int(array.gpudata or 0), array.shape, array.dtype, stream)
 
     def downloader(self) -> Callable[[Any], Array]:
         stream = next(self._copying_streams)
         self.context.call(libcuda.order, [0], [stream])
-
-        def download(array: Any) -> Array:
-            host = np.empty(array.shape, array.dtype)
-            self.context.call(libcuda.copy_to_host, host.ctypes.data, int(array.gpudata or 0), host.nbytes, stream)
-            return host
-
-        return download
+        return partial(self.download, stream=stream)
 
     @cached_property
     def _copying_streams(self) -> Iterator[int]:
         return cycle([self.context.call(libcuda.new_stream) for _ in range(_COPYING_STREAMS)])
 
-    def read(self, address: int, shape: Shape, dtype: DType) -> Array:
+    def read(self, address: int, shape: Shape, dtype: DType, stream: int = 0) -> Array:
         host = np.empty(shape, dtype)
         if host.size:
-            self.context.call(self.context.cuda.memcpy_dtoh, host.reshape(-1).view(np.uint8), address)
+            self.context.call(libcuda.copy_to_host, host.ctypes.data, address, host.nbytes, stream)
         return host
 
     def window(self, array: Any, start: int, shape: Shape) -> Any:
-        address = int(array.gpudata or 0) + start * array.itemsize
+        address = int(array.gpudata or 0) + start * array.dtype.itemsize
         return self.context.call_with_pycuda(lambda: type(array)(shape, array.dtype, gpudata=address, base=array))

@@ -4,7 +4,7 @@ import sys
 import weakref
 
 from pycudaops.core.errors import DeviceError, UnavailableError
-from pycudaops.runtime.compile import toolkit
+from pycudaops.runtime.compile import choice
 from pycudaops.runtime.cuda import cards, driver
 from pycudaops.runtime.device import Device
 from pycudaops.runtime.gpu import Gpu
@@ -41,7 +41,7 @@ class Placement:
     def _find_gpu(self) -> Device:
         if (gpu := Gpu.default()) not in self._usable:
             cards.require_supported(gpu.context.architecture)
-            toolkit.choose_target(gpu.context.architecture)
+            choice.choose(gpu.context.architecture)
             self._usable.add(gpu)
             # Whoever gives host arrays never sees the device's memory, and so has no other way to let go of it.
             weakref.finalize(self, gpu.release_memory).atexit = False

@@ -28,15 +28,15 @@ _entered = _Entered()
 
 def _leave() -> Context:
     """Undo the innermost `with`, and return its context."""
-    context, pushed = _entered.stack[-1]
+    (context, pushed), cuda = _entered.stack[-1], driver.import_pycuda()
     is_left = False  # If Ctrl-C lands while the context is still pushed, its entry must stay for `_leave_all`.
     try:
         while not is_left:  # Contexts that the body left pushed go too: `pop` takes whatever is on top.
-            top = None if pushed is None or driver.forked else context.cuda.Context.get_current()
+            top = None if pushed is None or driver.forked else cuda.Context.get_current()
             is_left = top is None or top.handle == pushed.handle
             if top is not None:
-                context.cuda.Context.pop()
-    except context.cuda.Error as error:
+                cuda.Context.pop()
+    except cuda.Error as error:
         is_left = True
         raise DeviceError(str(error)) from error
     finally:
@@ -74,7 +74,7 @@ class KernelRegistry:
     def __enter__(self) -> Self:
         context = self._gpu().context
         with driver.translated_errors():
-            is_current = getattr(context.cuda.Context.get_current(), "handle", None) == context.handle
+            is_current = getattr(driver.load().Context.get_current(), "handle", None) == context.handle
             pushed = None if is_current else primary_wrapper(context.ordinal)
             try:
                 if pushed is not None:
@@ -109,8 +109,8 @@ class KernelRegistry:
     ) -> Kernel:
         """Return the `extern "C"` kernel `name` of the `.cu` file at `path`, compiled with `defines` as macros.
 
-        Headers are looked for beside the file, in `include_dirs`, and then among ours. `options` are for nvcc. The file
-        is compiled again only if it or one of its headers has changed.
+        Headers are looked for beside the file, in `include_dirs`, and then among ours. `options` are the compiler's.
+        The file is compiled again only if it or one of its headers has changed.
         """
         with arguments_of("KernelRegistry"):
             return Kernel(self._gpu, Source.of(Path(path).absolute(), defines or {}, include_dirs, options), name)

@@ -440,7 +440,7 @@ def an_upload_has_read_its_source_when_it_returns():
     with KernelRegistry():
         gpu = Gpu.default()
         for is_locked in (False, True):
-            source = X.copy() if STUB or not is_locked else gpu.context.cuda.pagelocked_empty_like(X)
+            source = X.copy() if STUB or not is_locked else cuda.pagelocked_empty_like(X)
             source[...] = X
             if STUB:
                 set_stub("page_locked", source.ctypes.data * is_locked)
@@ -496,7 +496,7 @@ def kernel_from_a_string():
             kernel = registry.kernel_from_source(text, "quotients", include_dirs=[folder], options=[f"-DEXTRA={extra}"])
             kernel(array := gpuarray.to_gpu(numbers), divisor(7), grid=1, block=len(numbers))
             verify(array, numbers // 7 + extra)
-        with raises(pycudaops.Error, match=r"<source>:3.*extra\.h"):
+        with raises(pycudaops.Error, match=r"<source>[:(]3.*extra\.h"):
             registry.kernel_from_source(text, "quotients")
 
 
@@ -517,7 +517,7 @@ def edited_files():
         with raises(pycudaops.Error, match=r"a header.h\(3\)"):
             registry.kernel(source, "put")
         source.write_text('#include "absent.h"\n')
-        with raises(pycudaops.Error, match=r"é.cu:1.*absent.h"):
+        with raises(pycudaops.Error, match=r"é.cu[:(]1.*absent.h"):
             registry.kernel(source, "put")
 
 

@@ -97,6 +97,21 @@ def test_scenario(on_driver, name):
 @pytest.mark.parametrize(
     "name",
     [
+        "own_kernel",
+        "pointers_have_types",
+        "a_source_asks_for_its_cards_own_instructions",
+        "kernel_from_a_string",
+        "edited_files",
+    ],
+)
+def test_scenario_under_nvrtc(on_driver, name):
+    assert_clean(on_driver(name, PYCUDAOPS_COMPILER="nvrtc", PATH="/absent"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
         "two_devices",
         "foreign_streams",
         "memory_that_no_context_owns",
@@ -169,7 +184,7 @@ def test_card_newer_than_nvcc_gets_ptx(on_stub, counted):
         ({"STUB_ARCHITECTURE": 61}, "sm_61, but the least is a V100"),
         ({"STUB_DEVICES": 0}, "the driver offers no GPU"),
         ({"STUB_VERSION": 11080}, "driver is too old"),
-        ({"PATH": "/absent"}, "g++, was not found"),
+        ({"PATH": "/absent", "PYCUDAOPS_COMPILER": "nvcc"}, "g++, was not found"),
     ],
 )
 def test_unusable_machine_is_explained(on_stub, tmp_path, variables, message):

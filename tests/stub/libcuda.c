@@ -151,6 +151,7 @@ int cuPointerGetAttributes(unsigned count, int* attributes, int** values, long a
     return count == 1 && attributes[0] == 2 ? OK : INVALID_VALUE;
 }
 int cuMemcpyHtoDAsync_v2(void* to, void* from, size_t size, long stream) { memcpy(to, from, size); return OK; }
+int cuMemcpyDtoDAsync_v2(void* to, void* from, size_t size, long stream) { memcpy(to, from, size); return OK; }
 int cuMemcpyDtoHAsync_v2(void* to, void* from, size_t size, long stream) { memcpy(to, from, size); return note("download", stream); }
 
 // A module's handle, and its functions', is the id of the context that loaded it.
@@ -167,6 +168,7 @@ int cuModuleGetFunction(uint64_t* function, uint64_t module, const char* name) {
 int cuFuncGetAttribute(int* value, int attribute, uint64_t function) { *value = attribute ? 0 : 1024; return OK; }
 int cuStreamCreate(long* stream, unsigned flags) { *stream = 1000 + ++last_id; return OK; }
 int cuEventRecord(long event, long stream) { return current() ? note("record", stream) : INVALID_CONTEXT; }
+int cuEventElapsedTime(float* milliseconds, long start, long end) { *milliseconds = 1; return OK; }
 int cuCtxRecordEvent(Context* context, long event) { return note("record context", context->device); }
 int cuStreamWaitEvent(long stream, long event, unsigned flags) { may_block(); return note("wait", stream); }
 int cuStreamSynchronize(long stream) { may_block(); return note("synchronize", stream); }

@@ -9,13 +9,13 @@ from pycudaops.core.elements import Array
 from pycudaops.runtime.arrays.base import ArrayLibrary, Stream, View, Views
 from pycudaops.runtime.arrays.cupy import CUPY
 from pycudaops.runtime.arrays.exported import EXPORTED
-from pycudaops.runtime.arrays.gpuarray import GPUARRAYS
+from pycudaops.runtime.arrays.gpuarray import GPUARRAYS, PLAIN
 from pycudaops.runtime.arrays.jax import JAX
 from pycudaops.runtime.arrays.numpy import NUMPY
 from pycudaops.runtime.arrays.torch import TENSORS
 from pycudaops.runtime.gpu import Gpu
 
-LIBRARIES: list[ArrayLibrary] = [Views(), NUMPY, GPUARRAYS, TENSORS, CUPY, JAX]
+LIBRARIES: list[ArrayLibrary] = [Views(), NUMPY, GPUARRAYS, PLAIN, TENSORS, CUPY, JAX]
 
 
 class _LibraryByType(dict[type, ArrayLibrary]):

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from pycudaops.core.elements import Shape
+from pycudaops.core.elements import DType, Shape
+from pycudaops.core.errors import UnavailableError
 from pycudaops.runtime.arrays.base import ArrayLibrary, View, is_contiguous, strided_error
 from pycudaops.runtime.arrays.gpuarray import gpu_holding
 from pycudaops.runtime.arrays.numpy import NUMPY
-from pycudaops.runtime.cuda import libcuda
+from pycudaops.runtime.cuda import driver, libcuda
+from pycudaops.runtime.device import Allocator
 from pycudaops.runtime.gpu import Gpu
 from pycudaops.runtime.memory import dlpack
 
@@ -22,6 +24,14 @@ def _require_contiguous(name: str, shape: Shape, strides: Sequence[int] | None, 
 class _Foreign(ArrayLibrary):
     def default_device(self) -> Gpu:
         return Gpu.default()
+
+    def allocator(self, device: Any, shape: Shape, dtype: DType) -> Allocator:
+        if not driver.has_pycuda():
+            raise UnavailableError(
+                "the result for this kind of array is a GPUArray, which needs PyCUDA. Give an array of your own as "
+                "`out=`, or run `pycudaops setup-gpu`. For JAX, use `pycudaops.interop.jax.function_for`"
+            )
+        return super().allocator(device, shape, dtype)
 
 
 class InterfaceArrays(_Foreign):

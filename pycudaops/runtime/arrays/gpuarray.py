@@ -1,4 +1,4 @@
-"""PyCUDA's `GPUArray`, which is used on the default stream."""
+"""PyCUDA's `GPUArray`, and what stands in for it without PyCUDA. Both are used on the default stream."""
 
 import sys
 from math import prod
@@ -8,9 +8,11 @@ from pycudaops.core.elements import DType, Shape
 from pycudaops.core.errors import OutOfMemoryError
 from pycudaops.core.geometry import VECTOR_BYTES
 from pycudaops.runtime.arrays.base import ArrayLibrary, View, is_kind_of, strided_error, traits_of
+from pycudaops.runtime.cuda import driver
 from pycudaops.runtime.cuda.context import Context
 from pycudaops.runtime.device import Allocator
 from pycudaops.runtime.gpu import Gpu
+from pycudaops.runtime.memory.plain import PlainArray
 
 
 def gpu_holding(address: int, shape: Shape) -> Gpu | None:
@@ -67,7 +69,7 @@ class _LendingArrays(GPUArrays):
         def lend(first: Any) -> Any:
             try:
                 return GPUArray(shape, dtype, first.allocator)
-            except device.context.cuda.MemoryError:
+            except driver.load().MemoryError:
                 if not device.make_room():
                     raise OutOfMemoryError(device.context.shortage(prod(shape) * dtype.itemsize)) from None
                 return lend(first)
@@ -81,4 +83,18 @@ class _LendingArrays(GPUArrays):
         return allocate
 
 
-GPUARRAYS, _LENDING = GPUArrays(), _LendingArrays()
+class PlainArrays(ArrayLibrary):
+    def accepts(self, kind: type) -> bool:
+        return kind is PlainArray
+
+    def view(self, array: Any, name: str) -> View:
+        if "_view" not in vars(array):  # Nobody changes one, so the driver is asked only once who owns it.
+            address = int(array.gpudata or 0)
+            array._view = self.describe(name, array.shape, array.dtype, gpu_holding(address, array.shape), address)
+        return array._view  # type: ignore[no-any-return]
+
+    def default_device(self) -> Gpu:
+        return Gpu.default()
+
+
+GPUARRAYS, _LENDING, PLAIN = GPUArrays(), _LendingArrays(), PlainArrays()

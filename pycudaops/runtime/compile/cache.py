@@ -8,7 +8,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -27,10 +27,11 @@ _ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.bin")  # The folder may hold a user's o
 class Binary(NamedTuple):
     image: bytes
     signatures: str  # for `signature.load_signatures`
-    headers: dict[str, list[int]]  # the size and time of each file that went into it from CUDA or the system
+    headers: dict[str, list[int]] | None
+    """The size and time of each file that went into it from CUDA or the system. If they are not known, it is stale."""
 
     def is_current(self) -> bool:
-        return all(list(stamp(path)[:2]) == then for path, then in self.headers.items())
+        return self.headers is not None and self.headers == stamps_of(map(Path, self.headers))
 
 
 def _digest(data: bytes) -> str:
@@ -51,10 +52,9 @@ def entries() -> list[tuple[int, int, Path]]:
     return sorted(((found[1], found[0], path) for found, path in stamped if found), reverse=True)
 
 
-def other_files(source: Source, preprocessed: str, compiler: Path) -> dict[str, list[int]]:
-    """Stamp the compiler, and each file that the preprocessor entered but for the source's own."""
-    paths = {Path(name).resolve() for name in set(re.findall(r'^# 1 "([^<].*)" 1', preprocessed, re.MULTILINE))}
-    return {str(path): list(stamp(path)[:2]) for path in (compiler, *sorted(paths - source.files().paths))}
+def stamps_of(paths: Iterable[Path]) -> dict[str, list[int]]:
+    """Return the `headers` of a `Binary`."""
+    return {str(path): list(stamp(path)[:2]) for path in sorted(paths)}
 
 
 def cached(source: Source, compiler: Path, target: object, build: Callable[[], Binary]) -> Binary:

@@ -21,7 +21,7 @@ HEADER = Path(__file__).with_name("reflection.cuh")
 SYMBOL = "pycudaops_signatures"
 
 _MARKER = re.compile(r'^# \d+ "(.*)".*\n', re.MULTILINE)
-_TOKEN = re.compile(r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'|\w+|\S""")
+_TOKEN = re.compile(r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'|\d[\w.']*|\w+|[<>=!]=|<<|&&|\|\||::|->|\S""")
 _UNDEFINED = re.compile(r'^(.+?):(\d+):\d+: warning: ["\'\u2018]([A-Za-z]\w*)\W is not defined', re.MULTILINE)
 _CLOSERS = {"(": ")", "{": "}", "[": "]"}
 
@@ -51,7 +51,8 @@ class _Group(NamedTuple):
     items: list["str | _Group"]
 
     def __str__(self) -> str:
-        return f"{self.opener}{' '.join(map(str, self.items))}{_CLOSERS[self.opener]}"
+        """`>>` is two tokens, since it may close two templates."""
+        return f"{self.opener}{' '.join(map(str, self.items))}{_CLOSERS[self.opener]}".replace("> >", ">>")
 
 
 _Items = Sequence[str | _Group]
@@ -66,9 +67,12 @@ def own_text(source: Source, preprocessed: str) -> str:
     return re.sub(r"^\s*#.*", "", text, flags=re.MULTILINE)
 
 
-def refuse_undefined_macros(source: Source, warnings: str) -> None:
-    """`#if` takes a missing macro for 0. `warnings` are from -Wundef, which other libraries also set off."""
-    for name, line, macro in _UNDEFINED.findall(warnings):
+def refuse_undefined_macros(source: Source, warnings: str, pattern: re.Pattern[str] = _UNDEFINED) -> None:
+    """`#if` takes a missing macro for 0. Other libraries rely on that, so only the source's own warnings count.
+
+    `pattern` finds the file, the line and the macro of each. By default they are those of GCC's -Wundef.
+    """
+    for name, line, macro in pattern.findall(warnings):
         path = Path(name).resolve()
         if path in source.files().paths and not any(path.is_relative_to(f.resolve()) for f in source.include_dirs):
             raise PlanError(f"{source.path} needs the macro {macro} ({path.name}, line {line}), but is not given it")

@@ -4,10 +4,10 @@ import os
 import threading
 from collections.abc import Callable
 from ctypes import byref, c_uint64
+from functools import cached_property
 from typing import Any, TypeVar
 
 from pycudaops.core.errors import DeviceError, OutOfMemoryError
-from pycudaops.core.plan import Limits
 from pycudaops.runtime.cuda import cards, driver, libcuda
 
 _T = TypeVar("_T")
@@ -35,14 +35,15 @@ def primary_wrapper(device: int) -> Any:
     wrappers = vars(_this_thread).setdefault("wrappers", {})
     if device not in wrappers:
         card = driver.load().Device(device)
-        libcuda.start_primary_context(device)
+        libcuda.primary_context(device)  # PyCUDA would hold the GIL while the driver makes it.
         wrappers[device] = driver.keep_for_good(card.retain_primary_context())
     return wrappers[device]
 
 
 def default_device() -> int:
     """Return the device of this thread's context, as `torch.cuda.set_device` leaves it, else CUDA_DEVICE, else 0."""
-    count = driver.load().Device.count()
+    driver.start()
+    count = libcuda.device_count()
     if libcuda.current_context() and libcuda.context_id():
         return libcuda.current_device()
     text = os.environ.get("CUDA_DEVICE") or "0"
@@ -72,21 +73,18 @@ class Context:
 
     def __init__(self, handle: int, unique: int | None) -> None:
         self.handle, self.unique = handle, unique
-        self.cuda = driver.load()
         self._push, self._pop = libcuda.context_switch(handle)
         self._get_id = libcuda.library().cuCtxGetId
-        with driver.translated_errors():
-            self._wrapper = driver.keep_for_good(_wrapper_for(handle))
+        try:
+            self._push()
             # No call on a handle is safe once its context is gone, but asking who owns an address is.
-            if not self._with_wrapper_pushed(libcuda.allocate, witness := c_uint64(), 1):
+            if not libcuda.allocate(witness := c_uint64(), 1):
                 raise OutOfMemoryError("out of device memory: the card is full")
-            self._witness = witness.value
-            self.device, self.ordinal = self.call(self.cuda.Context.get_device), self.call(libcuda.current_device)
-            major, minor = self.device.compute_capability()
-            real = Limits(
-                self.device.multiprocessor_count, self.device.max_shared_memory_per_block_optin, 10 * major + minor
-            )
-        self.limits = cards.as_imitated(real)
+            self._witness, self.ordinal = witness.value, libcuda.current_device()
+        finally:
+            self._pop()
+        self.card = libcuda.card_of(self.ordinal)
+        self.limits = cards.as_imitated(self.card.limits)
         self.architecture = self.limits.architecture
 
     @staticmethod
@@ -101,7 +99,7 @@ class Context:
     @staticmethod
     def owning(address: int, device: int | None = None) -> "Context":
         """Mapped memory, and a stream-ordered pool's, has no owner: it gets the primary context of its `device`."""
-        driver.load()
+        driver.start()
         if (handle := libcuda.pointer_context(address)) is not None:
             return Context.of(handle)
         if device is not None or (device := libcuda.pointer_device(address)) is not None:
@@ -110,13 +108,13 @@ class Context:
 
     @staticmethod
     def primary(device: int) -> "Context":
-        with driver.translated_errors():
-            return Context.of(primary_wrapper(device).handle)
+        driver.start()
+        return Context.of(libcuda.primary_context(device))
 
     @staticmethod
     def default() -> "Context":
         """Return this thread's current context, whoever made it so, else the primary one of the default device."""
-        driver.load()
+        driver.start()
         handle = libcuda.current_context()
         return Context.of(handle) if handle and libcuda.context_id() else Context.primary(default_device())
 
@@ -148,29 +146,33 @@ class Context:
     # push below is the first call in a `try`, and its pop the first in the `finally`.
 
     def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
-        """Call `function` with this context current for the driver, and raise PyCUDA's errors as ours."""
+        """Call `function` with this context current for the driver."""
         self.require_alive()
         try:
             self._push()
             return function(*arguments)
-        except self.cuda.Error as error:
-            raise DeviceError(str(error)) from error
         finally:
             self._pop()
 
     def call_with_pycuda(self, function: Callable[..., _T], *arguments: Any) -> _T:
-        """A slower `call`, for what looks at PyCUDA's own stack of contexts, as the making of its objects does."""
+        """A slower `call`, for what may look at PyCUDA's own stack of contexts, as the making of its objects does."""
+        if not driver.has_pycuda():
+            return self.call(function, *arguments)
         self.require_alive()
         with driver.translated_errors():
             return self._with_wrapper_pushed(function, *arguments)
 
+    @cached_property
+    def _wrapper(self) -> Any:
+        return driver.keep_for_good(_wrapper_for(self.handle))
+
     def _with_wrapper_pushed(self, function: Callable[..., _T], *arguments: Any) -> _T:
-        before = libcuda.current_context()
+        before, push, pop = libcuda.current_context(), self._wrapper.push, driver.load().Context.pop
         try:
-            self._wrapper.push()
+            push()
             return function(*arguments)
         finally:
-            self.cuda.Context.pop()
+            pop()
             # PyCUDA goes back to the top of its own stack, but PyTorch may have put another context in its place.
             if before is not None and libcuda.current_context() != before:
                 libcuda.replace_context(before)

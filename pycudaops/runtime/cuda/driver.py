@@ -1,9 +1,9 @@
-"""Imports and initialises PyCUDA on first use, and turns its failures into ours."""
+"""Starts the driver on first use, and PyCUDA where it is installed, and turns PyCUDA's failures into ours."""
 
 import ctypes
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -20,7 +20,7 @@ forked = False
 
 def _note_fork() -> None:
     global forked
-    forked = forked or _initialise.cache_info().currsize > 0
+    forked = forked or _start.cache_info().currsize > 0
 
 
 if hasattr(os, "register_at_fork"):  # Windows does not fork.
@@ -32,6 +32,7 @@ def require_recent() -> None:
         raise UnavailableError("the NVIDIA driver is too old: update it to 525 or later")
 
 
+@cache
 def import_pycuda() -> Any:
     """Return `pycuda.driver` without initialising CUDA."""
     require_recent()
@@ -43,23 +44,34 @@ def import_pycuda() -> Any:
 
 
 @cache
-def _initialise() -> Any:
-    cuda = import_pycuda()
-    libcuda.start()
+def has_pycuda() -> bool:
+    """Only `GPUArray`s, `KernelRegistry` and nvcc need it."""
+    with suppress(UnavailableError):
+        return bool(import_pycuda())
+    return False
+
+
+@cache
+def _start() -> None:
+    require_recent()
     try:
-        cuda.init()
-    except cuda.Error as error:
+        libcuda.start()
+    except DeviceError as error:
         # This is how the driver refuses a child of a process in which anyone has used CUDA.
         advice = FORK_ADVICE if "initialization error" in str(error) else "Check nvidia-smi and CUDA_VISIBLE_DEVICES"
         raise UnavailableError(f"the driver offers no GPU ({error}). {advice}") from error
-    return cuda
+
+
+def start() -> None:
+    if forked:
+        raise DeviceError(FORK_ADVICE)
+    _start()
 
 
 def load() -> Any:
-    """Return `pycuda.driver`, initialised."""
-    if forked:
-        raise DeviceError(FORK_ADVICE)
-    return _initialise()
+    """Return `pycuda.driver`, with the driver started."""
+    start()
+    return import_pycuda()
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The driver calls that PyCUDA does not wrap, that must work without it, or that it makes while holding the GIL.
+"""The driver's calls. They need no PyCUDA, which also holds the GIL in many of them.
 
 Nearly any call can block, if only on the driver's lock, until queued work has run. That work may be a host callback in
 Python, so every call here lets go of the GIL.
@@ -7,13 +7,16 @@ Python, so every call here lets go of the GIL.
 import ctypes
 import sys
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_uint64, c_void_p
 from functools import cache, partial
+from typing import NamedTuple
 
 from pycudaops.core.errors import DeviceError, UnavailableError
+from pycudaops.core.plan import Limits
 
 _POINTER_CONTEXT, _POINTER_MEMORY_TYPE, _POINTER_DEVICE = 1, 2, 9  # of CUpointer_attribute
 _MAX_THREADS, _STATIC_SHARED, _MAX_DYNAMIC_SHARED = 0, 1, 8  # of CUfunction_attribute
+_MULTIPROCESSORS, _MOST_SHARED = 16, 97  # of CUdevice_attribute
 _EVENT_WITHOUT_TIMING, _NON_BLOCKING = 2, 1
 _OUT_OF_MEMORY = 2  # CUDA_ERROR_OUT_OF_MEMORY
 
@@ -53,20 +56,42 @@ def driver_version() -> tuple[int, int]:
 
 
 def start() -> None:
-    """Initialise the driver without the GIL, which PyCUDA would hold throughout. Its call reports a failure."""
-    library().cuInit(0)
+    _call("cuInit", 0)
 
 
-def start_primary_context(device: int) -> None:
-    """The same for making a device's primary context, which we never release."""
-    library().cuDevicePrimaryCtxRetain(byref(c_void_p()), device)
+def device_count() -> int:
+    _call("cuDeviceGetCount", byref(count := c_int()))
+    return count.value
+
+
+class Card(NamedTuple):
+    name: str
+    total_bytes: int
+    limits: Limits
+
+
+def card_of(device: int) -> Card:
+    name, total = ctypes.create_string_buffer(256), c_size_t()
+    major, minor, multiprocessors, shared = c_int(), c_int(), c_int(), c_int()
+    _call("cuDeviceGetName", name, len(name), device)
+    _call("cuDeviceTotalMem_v2", byref(total), device)
+    _call("cuDeviceComputeCapability", byref(major), byref(minor), device)
+    _call("cuDeviceGetAttribute", byref(multiprocessors), _MULTIPROCESSORS, device)
+    _call("cuDeviceGetAttribute", byref(shared), _MOST_SHARED, device)
+    limits = Limits(multiprocessors.value, shared.value, architecture=10 * major.value + minor.value)
+    return Card(name.value.decode(), total.value, limits)
 
 
 def first_architecture() -> int | None:
     """Return that of the first card, such as 90, or None if there is no card."""
-    major, minor = c_int(), c_int()
-    failed = library().cuInit(0) or library().cuDeviceComputeCapability(byref(major), byref(minor), 0)
-    return None if failed else 10 * major.value + minor.value
+    return None if library().cuInit(0) or not device_count() else card_of(0).limits.architecture
+
+
+@cache
+def primary_context(device: int) -> int:
+    """Return the handle of a device's primary context, which we never release."""
+    _call("cuDevicePrimaryCtxRetain", byref(handle := c_void_p()), device)
+    return handle.value or 0
 
 
 def pointer_context(address: int) -> int | None:
@@ -161,11 +186,37 @@ def copy_to_device(address: int, host: int, size: int) -> None:
         wait_for_stream(0)
 
 
+def copy_on_device(target: int, source: int, size: int) -> None:
+    """Queue a copy on the default stream."""
+    _call("cuMemcpyDtoDAsync_v2", c_uint64(target), c_uint64(source), c_size_t(size), None)
+
+
 def copy_to_host(host: int, address: int, size: int, stream: int) -> None:
     """Wait for `stream`, and then copy on it."""
     wait_for_stream(stream)
     _call("cuMemcpyDtoHAsync_v2", c_void_p(host), c_uint64(address), c_size_t(size), c_void_p(stream))
     wait_for_stream(stream)
+
+
+def time_on_default_stream(prepare: Callable[[], object], work: Callable[[], object], repeats: int) -> list[float]:
+    """Queue `prepare` and then `work`, again and again. Return the device's milliseconds for each `work`."""
+    pairs, times = [(c_void_p(), c_void_p()) for _ in range(repeats)], [c_float() for _ in range(repeats)]
+    events, record = [event for pair in pairs for event in pair], library().cuEventRecord
+    try:
+        for event in events:
+            _call("cuEventCreate", byref(event), 0)
+        for start, end in pairs:
+            prepare()
+            record(start, None)
+            work()
+            record(end, None)
+        wait_for_context()
+        for time, pair in zip(times, pairs, strict=True):
+            _call("cuEventElapsedTime", byref(time), *pair)
+    finally:
+        for event in filter(None, events):
+            library().cuEventDestroy_v2(event)
+    return [time.value for time in times]
 
 
 def wait_for_stream(stream: int) -> None:

@@ -104,7 +104,7 @@ class MemoryPool:
 
     def __init__(self, context: Context, allocate: Callable[[int], Allocation]) -> None:
         self._context, self.allocate = context, allocate
-        self.limit = settings.megabytes("PYCUDAOPS_POOL_MB", context.device.total_memory() // _SHARE_OF_THE_CARD)
+        self.limit = settings.megabytes("PYCUDAOPS_POOL_MB", context.card.total_bytes // _SHARE_OF_THE_CARD)
         self._shelves = WeakValueDictionary[int, Shelf]()  # by the size of their blocks
         self.idle_bytes = self.generation = self.fenced_at = 0
         self.now = itertools.count(1).__next__  # a clock that only orders returns and fences

@@ -1,4 +1,4 @@
-"""The `GPUArray`s that layers return. This imports PyCUDA, so it is imported only once a GPU is in use."""
+"""The `GPUArray`s that layers return. This imports PyCUDA, so it is imported only when one is needed."""
 
 import sys
 from collections.abc import Callable

@@ -11,7 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from pycudaops.core.errors import Error, UnavailableError
-from pycudaops.runtime.compile import toolkit
+from pycudaops.runtime.compile import choice, toolkit
+from pycudaops.runtime.compile.nvcc import Nvcc
 from pycudaops.runtime.cuda import cards, driver, libcuda
 
 _TOOLKIT = "cuda-toolkit[nvcc,cccl,profiler]==13.0.*"  # nvidia-cuda-nvcc alone pulls an nvvm that cannot compile.
@@ -24,11 +25,11 @@ def _architecture() -> int:
     return libcuda.first_architecture() or _USUAL_ARCHITECTURE
 
 
-def _usable_toolkit() -> tuple[Path, Path] | None:
+def _usable_toolkit() -> tuple[Nvcc, Path] | None:
     """Return an nvcc that suits this machine, and the folder of its headers."""
-    for nvcc in toolkit.every_nvcc():
+    for nvcc in Nvcc.installed():
         with suppress(UnavailableError):
-            if headers := toolkit.headers_of(toolkit.target_of(nvcc, _architecture()).nvcc, _PYCUDAS_HEADER):
+            if choice.target_of(nvcc, _architecture()) and (headers := toolkit.headers_of(nvcc.path, _PYCUDAS_HEADER)):
                 return nvcc, headers
     return None
 
@@ -36,7 +37,7 @@ def _usable_toolkit() -> tuple[Path, Path] | None:
 def _check_cuda() -> None:
     driver.require_recent()
     cards.require_supported(architecture := _architecture())
-    if not toolkit.wheels_suit(architecture) and not _usable_toolkit():
+    if not toolkit.cuda_13_suits(architecture) and not _usable_toolkit():
         raise UnavailableError(
             f"this driver or card needs CUDA 12, and no such toolkit with {_PYCUDAS_HEADER} was found. "
             + toolkit.how_to_get_nvcc(architecture)
@@ -80,7 +81,7 @@ def install_pycuda(report: Callable[[str], None]) -> None:
         raise UnavailableError("the nvcc in NVIDIA's wheels does not run here. Set CUDA_HOME to a toolkit's folder")
     nvcc, headers = found
 
-    report(f"Building PyCUDA against CUDA {toolkit.nvcc_version(nvcc)}, which takes about three minutes")
+    report(f"Building PyCUDA against CUDA {nvcc.version()}, which takes about three minutes")
     with tempfile.TemporaryDirectory() as folder:
         # The linker needs only the driver's name. Its symbols resolve when PyCUDA is loaded.
         compiler, empty_driver = toolkit.find_host_compiler(), Path(folder, "libcuda.so")
@@ -90,7 +91,7 @@ def install_pycuda(report: Callable[[str], None]) -> None:
             "--no-cache-dir",  # pip would take a wheel that it once built against another CUDA.
             _PYCUDA,
             "--config-settings=--build-option=--conf:CUDA_ENABLE_CURAND=False",
-            PATH=_in_front(nvcc.parent, "PATH"),
+            PATH=_in_front(nvcc.path.parent, "PATH"),
             CPATH=_in_front(headers, "CPATH"),
             LIBRARY_PATH=folder,
             LDFLAGS="-Wl,--no-as-needed",

@@ -3,57 +3,65 @@
 import importlib.metadata
 import os
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 from pycudaops.core.errors import CompileError, Error
-from pycudaops.runtime.compile import cache, toolkit
+from pycudaops.core.source import Source
+from pycudaops.runtime.compile import cache, choice, toolkit
+from pycudaops.runtime.compile.nvcc import Nvcc
+from pycudaops.runtime.compile.nvrtc import Nvrtc
 from pycudaops.runtime.cuda import cards, driver, libcuda
 from pycudaops.runtime.gpu import Gpu
-from pycudaops.runtime.registry import KernelRegistry
+from pycudaops.runtime.kernel import Kernel
 
 _TRIAL = '#include "elements.cuh"\nextern "C" __global__ void trial() {}'
 
 
 def _cards() -> str:
-    cuda = driver.load()
-    with driver.translated_errors():
-        return "\n".join(
-            "{}: {}, sm_{}{}, {:.0f} GiB".format(
-                i, card.name(), *card.compute_capability(), card.total_memory() / 2**30
-            )
-            for i, card in enumerate(map(cuda.Device, range(cuda.Device.count())))
-        )
+    driver.start()
+    found = enumerate(map(libcuda.card_of, range(libcuda.device_count())))
+    return "\n".join(
+        f"{i}: {name}, sm_{limits.architecture}, {size / 2**30:.0f} GiB" for i, (name, size, limits) in found
+    )
 
 
-def _nvcc() -> str:
-    if not (found := toolkit.every_nvcc()):
-        raise Error("nvcc was not found. Run `pycudaops setup-gpu`, or set CUDA_HOME to a CUDA toolkit's folder")
-    return "\n".join(f"{toolkit.nvcc_version(nvcc)}, {nvcc}" for nvcc in found)
+def _installed(kind: type[Nvcc | Nvrtc], remedy: str) -> str:
+    if not (found := kind.installed()):
+        raise Error(remedy)
+    return "\n".join(f"{compiler.version()}, {compiler.path}" for compiler in found)
+
+
+def _compiler() -> str:
+    cards.require_supported(architecture := Gpu.default().context.architecture)
+    target, reason = choice.choose(architecture)
+    return f"{target.compiler.name} {target.compiler.version()}, since {reason}"
 
 
 def _together() -> str:
     """Versions do not tell all, for example whether nvcc takes this g++. So a kernel is compiled and run."""
     try:
-        driver.require_recent()
-        if architecture := libcuda.first_architecture():  # These come first, since they need no PyCUDA.
-            cards.require_supported(architecture)
-            toolkit.choose_target(architecture)
-        with KernelRegistry() as registry:
-            registry.kernel_from_source(_TRIAL, "trial")(grid=1, block=1)
-            (gpu := Gpu.default()).wait(stream=0)
-        nvcc = toolkit.choose_target(gpu.context.architecture).nvcc
+        _compiler()
+        Kernel(Gpu.default, Source.of(Path("<trial>"), {}, code=_TRIAL), "trial")(grid=1, block=1)
+        Gpu.default().wait(stream=0)
     except CompileError as error:
         cause = next((line for line in str(error).splitlines() if "error" in line or "fatal" in line), error)
-        return f"no: nvcc fails ({cause}).\nThis gives an nvcc with a g++ that it takes: {toolkit.CONDA_COMMAND}"
+        if isinstance(choice.choose(Gpu.default().context.architecture).target.compiler, Nvrtc):
+            return f"no: NVRTC fails ({cause})"
+        return (
+            f"no: nvcc fails ({cause}).\nSet {choice.VARIABLE}=nvrtc, or get an nvcc with a g++ that it takes: "
+            + toolkit.CONDA_COMMAND
+        )
     except Error as error:
         return f"no: {error}"
-    return f"yes: nvcc {toolkit.nvcc_version(nvcc)} compiled a kernel, and the card ran it"
+    return "yes: a kernel was compiled, and the card ran it"
 
 
 def _pycuda() -> str:
     try:
         return importlib.metadata.version("pycuda")
     except importlib.metadata.PackageNotFoundError:
-        raise Error("run `pycudaops setup-gpu`") from None
+        raise Error("only GPUArrays, KernelRegistry and neon need it. For those, run `pycudaops setup-gpu`") from None
 
 
 def _cache() -> str:
@@ -68,9 +76,11 @@ def _cache() -> str:
 _PROBES: dict[str, Callable[[], str]] = {
     "card": _cards,
     "driver": lambda: "supports CUDA {}.{}".format(*libcuda.driver_version()),
-    "nvcc": _nvcc,
+    "NVRTC": partial(_installed, Nvrtc, "the extras cuda12 and cuda13 bring it. With PyCUDA and nvcc it is not needed"),
+    "nvcc": partial(_installed, Nvcc, "`pycudaops setup-gpu` brings it. With NVRTC it is not needed"),
     "host compiler": lambda: str(toolkit.find_host_compiler()),
     "PyCUDA": _pycuda,
+    "compiler": _compiler,
     "work together": _together,
     "cache": _cache,
 }

@@ -7,7 +7,7 @@ from typing import TypeVar
 from pycudaops.core.errors import CompileError
 from pycudaops.extend import BadCall, Case
 from pycudaops.runtime.compile import toolkit
-from pycudaops.runtime.compile.compiler import target_for
+from pycudaops.runtime.compile.choice import target_for
 from pycudaops.runtime.cuda import cards
 from pycudaops.runtime.gpu import Gpu
 from pycudaops.testing.checks.compare import Mismatch
@@ -26,7 +26,7 @@ def locate(emulate: bool) -> str:
         return "host emulation"
     context = Gpu.default().context
     cards.require_supported(context.architecture)
-    target, name = target_for(context.architecture), str(context.device.name())
+    target, name = target_for(context.architecture), context.card.name
     return f"{name} as sm_{context.architecture}, from compute_{target.architecture}" if cards.imitated else name
 
 

@@ -16,7 +16,7 @@ from pycudaops.core.plan import Limits
 from pycudaops.core.source import Source
 from pycudaops.runtime.compile import cache as disk_cache
 from pycudaops.runtime.compile import reflection, toolkit
-from pycudaops.runtime.compile.compiler import STANDARD
+from pycudaops.runtime.compile.backend import STANDARD
 
 LIMITS = Limits(multiprocessors=132, shared_bytes=227 * 1024, architecture=90)
 """An H100's, so that plans are the same as there."""
@@ -95,7 +95,7 @@ def _compile(source: Source, command: tuple[str | Path, ...], private: Path) -> 
         prepared = _prepared(*command)
     main, whole, library = private / "main.cpp", private / "whole.ii", private / "library.so"
     main.write_text(f'#include "{prepared / "host.h"}"\n{source.text}')
-    options = [f"-I{folder}" for folder in (*source.include_dirs, *sources.header_folders(sources.KERNEL_FOLDER))]
+    options = [f"-I{folder}" for folder in source.searched]
     options += [option for option in source.options if option.startswith(("-D", "-U", "-I"))]  # The rest are nvcc's.
     preprocessed = _run(
         source, *command, *_CHECKED, *options, "-E", "-ftrack-macro-expansion=0", "-fpch-preprocess", "-Wundef", main

@@ -87,7 +87,7 @@ def serve(connection: Connection) -> None:
     checks = Checks(setup.emulate, uses_nvcc=True, announce=lambda kernel: connection.send(Running(kernel)))
     try:
         where = locate(setup.emulate)
-        connection.send(Ready(where, None if setup.emulate else Gpu.default().context.device.total_memory()))
+        connection.send(Ready(where, None if setup.emulate else Gpu.default().context.card.total_bytes))
         while assignment := connection.recv():
             connection.send(_attempt(checks, assignment))
     except (Error, ValueError) as error:

@@ -12,7 +12,6 @@ from typing import Any
 from pycudaops.core.errors import Error, UnavailableError
 from pycudaops.extend import Benchmark, Case, Declaration, Stopwatch
 from pycudaops.runtime.gpu import Gpu
-from pycudaops.runtime.registry import KernelRegistry
 from pycudaops.testing import Tracker
 from pycudaops.testing.checks.compare import Mismatch
 from pycudaops.testing.checks.samples import check_samples
@@ -131,9 +130,9 @@ def _add_table(report: Report, name: str, rows: Iterable[Mapping[str, Any]]) -> 
 
 
 def run(declarations: Sequence[Declaration], track: Tracker, peers: bool = True, tables: Sequence[str] = ()) -> Report:
-    with KernelRegistry():
+    def measure() -> Report:
         stopwatch, torch = Stopwatch(), _load_torch() if peers else None
-        card, version = Gpu.default().context.device.name(), torch and str(torch.__version__)
+        card, version = Gpu.default().context.card.name, torch and str(torch.__version__)
         report = Report(card, stopwatch.copy_rate() / 1e6, version, layers=[])
         for declaration in declarations:
             _time_layer(report, declaration, track, stopwatch, torch)
@@ -141,3 +140,6 @@ def run(declarations: Sequence[Declaration], track: Tracker, peers: bool = True,
         for name in tables:
             _add_table(report, name, track(TABLES[name](torch), description=name))
         return report
+
+    # A launch is quickest with its context already current, as it is in most programs.
+    return Gpu.default().context.call_with_pycuda(measure)

@@ -16,6 +16,7 @@ from pycudaops import Argsort, GaussianPool, KernelRegistry, NearestUpsample
 from pycudaops.core.source import Source
 from pycudaops.extend.caller import KEPT_SHAPES
 from pycudaops.runtime.compile.compiler import compile_for_card
+from pycudaops.runtime.cuda import driver
 from pycudaops.runtime.gpu import Gpu
 from pycudaops.testing.checks.compare import Mismatch
 from pycudaops.testing.timing.peers import graph_of, separable_blur
@@ -62,7 +63,7 @@ def _gpuarray_rows() -> Iterator[Row]:
     image = compile_for_card(
         Source.of(Path("scale"), {}, (), (), code=_SCALE), gpu.context.architecture, named=False
     ).image
-    prepared = gpu.context.cuda.module_from_buffer(image).get_function("scale").prepare("Pfi")
+    prepared = driver.load().module_from_buffer(image).get_function("scale").prepare("Pfi")
     yield Row(
         "a launch of a registry's kernel",
         lambda: kernel(x, 1.0, 32, grid=1, block=32),
@@ -152,8 +153,8 @@ def _blurring_rows(torch: Any, ours: Any) -> Iterator[Row]:
 
 
 def timings(torch: Any) -> Iterator[dict[str, Any]]:
-    """Use it inside `with KernelRegistry()`. Without the module `torch`, only the rows that need none are timed."""
-    groups = [_gpuarray_rows()]
+    """Use it with a context current. Rows are left out if they need PyCUDA or the module `torch`, and lack it."""
+    groups = [_gpuarray_rows()] if driver.has_pycuda() else []
     if torch:
         ours = import_module("pycudaops.interop.torch")
         groups += [rows(torch, ours) for rows in (_module_rows, _changing_shape_rows, _sorting_rows, _blurring_rows)]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pycudaops.flow import Flow
+from pycudaops.runtime.cuda import libcuda
 from pycudaops.runtime.gpu import Gpu
 from pycudaops.testing.cases.scenes import moved_pair
 from pycudaops.testing.checks.compare import Mismatch
@@ -32,11 +33,11 @@ def _measure(gpu: Gpu, quality: str, pair: list[Any]) -> tuple[float, float]:
     ms = 1000 * median(timeit.repeat(work, number=1, repeat=21))
     gpu.release_memory()
     free, _motion = gpu.free_bytes(), flow.estimate(*pair)
-    return ms, (free - gpu.context.cuda.mem_get_info()[0]) / 1e9
+    return ms, (free - libcuda.memory_info()[0]) / 1e9
 
 
 def timings() -> Iterator[dict[str, Any]]:
-    """Use it inside `with KernelRegistry()`."""
+    """Use it with a context current."""
     gpu = Gpu.default()
     for count, width, height in _ROWS:
         pair = [gpu.upload(image[None], count) for image in moved_pair(width, height, _MOTION)]

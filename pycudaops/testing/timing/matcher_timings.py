@@ -12,6 +12,7 @@ from pycudaops.matching.descriptors import DescribePixels
 from pycudaops.matching.engines import Bests
 from pycudaops.matching.levels import level_0_shape
 from pycudaops.matching.pipeline import MatchPixels
+from pycudaops.runtime.cuda import libcuda
 from pycudaops.runtime.gpu import Gpu
 from pycudaops.testing.cases.scenes import moved_pair
 from pycudaops.testing.checks.compare import Mismatch
@@ -48,10 +49,10 @@ def _time_row(width: int, height: int, downscale: int) -> dict[str, Any]:
         "row": label,
         "ms": ms,
         "whole_ms": whole_ms,
-        "gigabytes": (free - gpu.context.cuda.mem_get_info()[0]) / 1e9,
+        "gigabytes": (free - libcuda.memory_info()[0]) / 1e9,
     }
 
 
 def timings() -> Iterator[dict[str, Any]]:
-    """Use it inside `with KernelRegistry()`."""
+    """Use it with a context current."""
     return (_time_row(*row) for row in _ROWS)
