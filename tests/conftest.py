@@ -1,5 +1,6 @@
 import importlib.util
 import json
+import os
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -15,6 +16,7 @@ from pycudaops.testing.checks.attempts import locate
 from pycudaops.testing.emulator import Emulator
 from tests.processes import ROOT, environment, started, wait_for
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would take most of the card from the others.
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -24,7 +24,7 @@ class Batch:
     """`size` problems, each of which has a first input of `input_shape` in its forward pass."""
 
     def __init__(self, xp: Any, size: int, input_shape: Shape) -> None:
-        self._xp, self._size, self._input_shape = xp, size, tuple(input_shape)
+        self._xp, self._size, self.input_shape = xp, size, tuple(input_shape)
 
     def run(
         self,
@@ -42,12 +42,12 @@ class Batch:
         # One call has one value for each unbatched input, and it sums that input's gradient over all its samples.
         varies = any(name in unbatched and along is not None for name, _, along in arrays)
         if axis is None or varies or any(name in unbatched for name in gradients):
-            return self._one_by_one(call, [self._batch_first(array, along) for _, array, along in arrays])
+            return self.one_by_one(call, [self._batch_first(array, along) for _, array, along in arrays])
         joined = [
             array if array is None or name in unbatched else self._join(self._batch_first(array, along), axis)
             for name, array, along in arrays
         ]
-        results = call(joined, self._joined_shape(self._input_shape, axis))
+        results = call(joined, self._joined_shape(self.input_shape, axis))
         return [None if result is None else self._split(result, axis) for result in results]
 
     def _batch_first(self, array: Any, along: int | None) -> Any:
@@ -57,10 +57,9 @@ class Batch:
             return self._xp.broadcast_to(array, (self._size, *array.shape))
         return self._xp.moveaxis(array, along, 0)
 
-    def _one_by_one(self, call: BatchedCall, arrays: Sequence[Any]) -> list[Any]:
+    def one_by_one(self, call: BatchedCall, arrays: Sequence[Any]) -> list[Any]:
         each = [
-            call([None if array is None else array[i] for array in arrays], self._input_shape)
-            for i in range(self._size)
+            call([None if array is None else array[i] for array in arrays], self.input_shape) for i in range(self._size)
         ]
         return [None if results[0] is None else self._xp.stack(results) for results in zip(*each, strict=True)]
 
@@ -81,7 +80,7 @@ class Batch:
         """Undo `_join`."""
         if isinstance(axis, str):
             return result if axis == "leading" else self._xp.moveaxis(result, -1, 0)
-        shape, samples = tuple(result.shape), self._input_shape[axis]
+        shape, samples = tuple(result.shape), self.input_shape[axis]
         axis %= len(shape)
         apart = self._xp.reshape(result, (*shape[:axis], self._size, samples, *shape[axis + 1 :]))
         return self._xp.moveaxis(apart, axis, 0)

@@ -61,6 +61,9 @@ class Derivatives:
 
         self.constant_inputs = tuple(name for name in self.forward.inputs if name not in self.outgoing.values())
         """The inputs that get no gradient."""
+        has_gradients = len(kind.constant_results) < len(self.forward.results)
+        self.inputs_that_lose_gradients = self.constant_inputs if has_gradients else ()
+        """Those for which it is an error to need one. If all the results are constant, none can be lost."""
         accounted_for = (*self.incoming.values(), *kind.constant_results)
         self.uncovered_results = tuple(name for name in self.forward.results if name not in accounted_for)
         """The results whose gradients have nowhere to go. That is an error only if one of them is ever needed."""
@@ -131,17 +134,26 @@ class Derivatives:
             self.require_gradient_for(name)
         return tuple(name for name, primal in self.outgoing.items() if primal not in wanted_inputs)
 
-    def require_gradient_for(self, name: str) -> None:
-        """Call it for each input or scalar whose gradient is needed."""
+    def require_gradient_for(self, name: str, constant: str = "{}.detach()") -> None:
+        """Call it for each input or scalar whose gradient is needed. `constant` is how to say that it is not."""
         if name in self.forward.scalars:
             raise ValueError(
                 f"{name} requires a gradient, but a scalar gets none. To learn it, make it an input of "
                 f"{self._kind.__name__}, and give d{name} from the gradient op"
             )
         if name in self.constant_inputs:
-            raise ValueError(f"{name} requires a gradient, but gets none. Give {name}.detach()")
+            raise ValueError(f"{name} requires a gradient, but gets none. Give {constant.format(name)}")
         if name not in self.forward.inputs:
             raise ValueError(f"the gradient of {name!r} is wanted, but the inputs are {', '.join(self.forward.inputs)}")
+
+    def require_linear_map(self, owner: str) -> None:
+        if not self.has_linear_map:
+            cause = "forward mode and second derivatives need an Op that is `linear`, or that has a `tangent`"
+            raise NotImplementedError(f"{owner}: {cause}")
+
+    def may_lack(self, name: str) -> bool:
+        """Whether the gradient op takes None for this input, in place of the zeros of a result that no loss needs."""
+        return bool(self.gradient and name in self.gradient.optional)
 
     def why_uncovered(self, result: str) -> str:
         """Return the error for one of `uncovered_results` whose derivative turns out to be needed."""

@@ -91,6 +91,14 @@ def test_the_same_holds_under_transforms_unless_the_result_is_declared_constant(
     assert not declared(x)[1].requires_grad
 
 
+def test_the_gradient_of_a_tangent_takes_the_input_and_not_its_change():
+    module, (lower, change) = nn.Aggregate(1), leaves(2, shape=(3, 3, 5, 5))
+    dupper = torch.randn_like(upper := module(lower)[0]).requires_grad_()
+    (expected,) = torch.autograd.grad(upper, lower, dupper, create_graph=True)
+    (tangent,) = torch.autograd.grad(expected, dupper, change, create_graph=True)
+    assert_close(torch.autograd.grad(tangent, change, dupper)[0], expected)
+
+
 def test_a_learned_scalar_is_refused():
     module, (x, g), sharpness = nn.module_for(Gate)(), leaves(2), torch.nn.Parameter(torch.tensor(0.5))
     with pytest.raises(ValueError, match=r"Gate: sharpness requires a gradient.*make it an input of GateForward"):

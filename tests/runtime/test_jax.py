@@ -1,16 +1,12 @@
 """JAX's arrays, which name no stream. Each race here is one that `__cuda_array_interface__` alone would lose."""
 
-import os
-
+import jax
 import numpy as np
 import pytest
 
 from pycudaops import GaussianPool, NearestUpsample
 from pycudaops.runtime.arrays import to_host
 from pycudaops.testing.checks.compare import compare
-
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-jax = pytest.importorskip("jax")
 
 X = np.random.default_rng(0).random((2, 3, 8, 8), np.float32)
 POOL = GaussianPool(3, 2, 1)
@@ -35,7 +31,7 @@ def test_results_can_be_read_by_jax(dtype):
 
 @pytest.mark.parametrize("transform", [jax.jit, jax.vmap, jax.grad])
 def test_tracing_is_refused(transform):
-    with pytest.raises(TypeError, match=r"GaussianPool: x is being traced, but jax\.jit.* not supported"):
+    with pytest.raises(TypeError, match=r"GaussianPool: x is being traced, but a bare layer .*function_for"):
         transform(POOL.fprop)(jax.numpy.array(X))
 
 

@@ -50,9 +50,7 @@ class Family:
             self.derivatives.require_gradient_for(name)
 
     def require_linear_map(self) -> None:
-        if not self.derivatives.has_linear_map:
-            cause = "forward mode and second derivatives need an Op that is `linear`, or that has a `tangent`"
-            raise NotImplementedError(f"{self.owner}: {cause}")
+        self.derivatives.require_linear_map(self.owner)
 
     def linear_map(self, x: Tensor, kept: Sequence[Any], settings: Settings) -> dict[str, Tensor]:
         """Return the change in each result that has a gradient, for a change `x` in the first input."""
@@ -80,7 +78,9 @@ class ForwardRules:
         self._results = tuple(derivatives.incoming.values()) if is_tangent else interface.results
         self._first_setting = len(self._arguments)
 
-        places = {name: (*self._arguments, *self._results).index(name) for name in derivatives.kept}
+        # The tangent may also take the forward op's first input itself, so what it keeps is looked for after its own.
+        names = (*self._arguments, *self._results)
+        places = {name: names.index(name, int(is_tangent)) for name in derivatives.kept}
         self._kept_tensors = {name: place for name, place in places.items() if name not in interface.scalars}
         self._kept_scalars = [place for name, place in places.items() if name in interface.scalars]
         self._constant = [i for i, name in enumerate(self._results) if name in family.op_class.constant_results]
@@ -145,7 +145,7 @@ class ForwardRules:
         assert interface
         for name in interface.inputs:
             value = arriving.get(incoming[name]) if name in incoming else next(saved)
-            if value is None and name in incoming and name not in interface.optional:
+            if value is None and name in incoming and not self._derivatives.may_lack(name):
                 shape, dtype = ctx.result_specs[self._results.index(incoming[name])]
                 value = next(iter(arriving.values())).new_zeros(shape, dtype=dtype)
             inputs.append(value)

@@ -21,8 +21,8 @@ class JaxArrays(DLPackArrays):
     def view(self, array: Any, name: str, writable: bool = False) -> View:
         if _is_tracer(type(array)):
             raise TypeError(
-                f"{name} is being traced, but jax.jit, jax.grad and jax.vmap are not supported. "
-                "Call this outside them, on a concrete array"
+                f"{name} is being traced, but a bare layer takes only concrete arrays. "
+                "Under jax.jit, jax.grad or jax.vmap, use pycudaops.interop.jax.function_for"
             )
         return super().view(array, name)
 
