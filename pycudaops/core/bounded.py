@@ -1,7 +1,6 @@
 """The one cache for what is worked out from shapes, addresses and settings, of which a program can have any number."""
 
 from collections import OrderedDict
-from contextlib import suppress
 from typing import TypeVar
 
 _Key = TypeVar("_Key")
@@ -22,6 +21,8 @@ class BoundedCache(OrderedDict[_Key, _Value]):
     def keep(self, key: _Key, value: _Value) -> _Value:
         self[key] = value
         while len(self) > self.limit:
-            with suppress(KeyError):  # Another thread has emptied it.
+            try:
                 self.popitem(last=False)
+            except KeyError:  # Another thread has emptied it.
+                break
         return value

@@ -100,6 +100,12 @@ class Computed:
         return Computed(lambda *values: step(self.function(*values)), self.scalars)
 
 
+class Constants(dict[str, float]):
+    """A struct's fields, which nobody changes. It is packed once for all the plans that give it."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+
 def as_dim3(name: str, value: Any, most: Dim3 = MAX_GRID) -> Dim3:
     """Return a grid or a block, given as one to three integers, with all three axes."""
     if type(value) is int and 0 < value <= most[0]:

@@ -22,6 +22,7 @@ from pycudaops.core.plan import (
     SCRATCH_ALIGNMENT,
     Buffer,
     Computed,
+    Constants,
     Launch,
     Limits,
     Plan,
@@ -34,7 +35,7 @@ from pycudaops.extend.definition import Definition
 from pycudaops.extend.interface import infer_results, interface_of
 
 _COPY_THREADS = 256
-_NO_BLEND = {"alpha": 1.0, "beta": 0.0}
+_NO_BLEND = Constants(alpha=1.0, beta=0.0)
 _CHECK_LAUNCH = Checker("launch")
 
 _sources = BoundedCache[tuple[Any, ...], Source](limit=4096)

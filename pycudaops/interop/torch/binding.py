@@ -113,10 +113,14 @@ class _Pass:
     def launched(self, *arguments: Any) -> tuple[Any, Any]:
         """Return what `run` has just queued, and the traits of its tensors. It is None if `run` copied one of them."""
         caller, is_channels_last = self._caller(arguments)
-        tensors = _as_planned(_each(Tensor.detach, arguments[: self.tensor_count]), is_channels_last)
-        if not all(tensor is None or tensor.is_contiguous() for tensor in tensors):
-            return None, ()
-        traits = _each(lambda tensor: view(tensor, "").traits, tensors)
+        traits: tuple[Any, ...] = ()
+        for tensor in _as_planned(arguments[: self.tensor_count], is_channels_last):
+            if tensor is None:
+                traits += (None,)
+            elif tensor.is_contiguous():
+                traits += (view(tensor.detach() if tensor.requires_grad else tensor, "").traits,)
+            else:
+                return None, ()
         return caller.known_queue(traits), traits
 
     def fake(self, *arguments: Any) -> Any:

@@ -76,8 +76,8 @@ class Replays:
         if queue is None or _empty is None or any(each and 0 in each.shape for each in traits):
             return
         for tensor, each in zip(arguments, traits, strict=False):
-            if each:
-                _places.keep(tensor.data_ptr(), (each.device, each.alignment))
+            if each and _places.get(address := tensor.data_ptr()) != (place := (each.device, each.alignment)):
+                _places.keep(address, place)
         self._known.keep(self.describe(arguments)[0], self._replay(arguments[0].get_device(), queue, results))
 
     def _replay(self, device: int, queue: BoundPlan, results: Any) -> Replay:

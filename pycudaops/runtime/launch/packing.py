@@ -14,7 +14,7 @@ from pycudaops.core.elements import DType
 from pycudaops.core.errors import PlanError
 from pycudaops.core.geometry import VECTOR_BYTES
 from pycudaops.core.picking import picker
-from pycudaops.core.plan import Buffer, Computed, Launch, Limits, Scalar
+from pycudaops.core.plan import Buffer, Computed, Constants, Launch, Limits, Scalar
 from pycudaops.runtime.compile.signature import CType, Signature
 
 _MAX_ARGUMENT_BYTES = 4096
@@ -75,13 +75,19 @@ class Packer:
     def add(self, signature: Signature, arguments: Sequence[Any]) -> int:
         """Append the arguments of a launch, and return where they start."""
         start = len(self.data) + -len(self.data) % VECTOR_BYTES
-        self.data += bytes(start + signature.size - len(self.data))
+        data = self.data
+        data += bytes(start + signature.size - len(data))
         for (name, ctype), offset, value in zip(signature.parameters, signature.offsets, arguments):  # noqa: B905
-            self._write(name, ctype, value, start + offset)
+            # Each new shape passes all its arguments through here, and most are sizes or do not change with them.
+            if type(value) is int and value in ctype.integers:
+                struct.pack_into(ctype.format, data, start + offset, value)
+            elif type(value) is Constants:
+                data[start + offset : start + offset + ctype.size] = _packed(name, ctype, value)
+            else:
+                self._write(name, ctype, value, start + offset)
         return start
 
     def _write(self, name: str, ctype: CType, value: Any, offset: int) -> None:
-        """Each new shape passes all its arguments through here, so the usual ones come first."""
         kind, given = ctype.kind, type(value)
         if (given is int and value in ctype.integers) or (given is float and abs(value) < ctype.float_limit):
             struct.pack_into(ctype.format, self.data, offset, value)
@@ -171,6 +177,13 @@ class Packer:
             groups.append((*groups.pop(), hole) if hole[0] == end else (hole,))
             end = hole[0] + struct.calcsize(hole[1])
         return *map(_run, groups), *self._computed
+
+
+@lru_cache(maxsize=1024)
+def _packed(name: str, ctype: CType, value: Constants) -> bytes:
+    (packer := Packer()).data += bytes(ctype.size)
+    packer._write(name, ctype, value, 0)
+    return bytes(packer.data)
 
 
 def _writer_of(name: str, ctype: CType, function: Callable[..., Any]) -> Callable[..., None]:
