@@ -1,7 +1,6 @@
 """NVRTC as a user's files meet it, and the package in an environment that has neither PyCUDA nor a host compiler."""
 
 import json
-import locale
 import os
 from pathlib import Path
 
@@ -101,12 +100,6 @@ def test_the_c_librarys_constants_have_their_values(build):
 def test_an_error_names_the_file_and_the_line(build, text, error, message):
     with pytest.raises(error, match=message):
         build(text)
-
-
-def test_compiling_leaves_the_locale_alone(build):
-    before = locale.getencoding()
-    build(f"{KERNEL}() {{}}")
-    assert locale.getencoding() == before
 
 
 def test_code_is_stale_once_any_header_may_have_changed(build, tmp_path):

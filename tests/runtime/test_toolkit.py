@@ -126,7 +126,7 @@ def test_without_pycuda_nvrtc_is_found_with_its_headers(without_pycuda, root, he
         (None, None, (13, 0), 90, "NVRTC was not found. Run `pip install .pycudaops.cuda13"),
         (None, None, (12, 4), 90, "NVRTC was not found.*cuda12"),
         ("13.0", None, (13, 0), 90, "has no cuda_fp16.h beside it.*cuda13"),
-        ("11.8", "include", (13, 0), 90, "older than 12.0.*cuda13"),
+        ("11.8", "include", (13, 0), 90, "NVRTC was not found.*cuda13"),
         ("13.0", "include", (12, 4), 90, "too new for the driver, which supports CUDA 12.4.*cuda12"),
         ("13.0", "include", (13, 0), 70, "does not compile for this card, which is sm_70.*cuda12"),
     ],

@@ -1,17 +1,19 @@
 """NVRTC, NVIDIA's compiler in a library. It needs no host compiler, and comes with PyTorch, CuPy and JAX."""
 
-import ctypes
 import os
+import pickle
 import re
+import subprocess
+import sys
 import tempfile
 from codecs import BOM_UTF8
 from collections.abc import Sequence
 from contextlib import nullcontext
-from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
+from typing import Any
 
-from pycudaops.core.errors import UnavailableError
+from pycudaops.core.errors import CompileError, UnavailableError
 from pycudaops.core.source import Source
 from pycudaops.runtime.compile import quoting, reflection, toolkit
 from pycudaops.runtime.compile.backend import Compiler, Output, common_options, failure
@@ -30,7 +32,6 @@ _STAND_INS = {
 _NEEDLESS_OPTION = re.compile(r"-O\d|--?(expt-relaxed-constexpr|(expt-)?extended-lambda)")
 """nvcc's options for what NVRTC does anyway."""
 
-_GLOBAL_LOCALE = c_void_p(-1)
 _SILENCING = "-w", "--disable-warnings"
 _INCLUDE_BY_MACRO = re.compile(rb"^[ \t]*#[ \t]*include[ \t]+\w", re.MULTILINE)
 _UNDEFINED = re.compile(r'^(.+?)\((\d+)\): warning.*zero used for undefined .*"([A-Za-z]\w*)"', re.MULTILINE)
@@ -38,15 +39,20 @@ _MISSING_HEADER = re.compile(r'^(.+?\(\d+\)): .*(?:cannot|could not) open source
 _HEADER_WHEELS = dict.fromkeys(("cub", "cuda", "nv", "thrust"), "cccl") | {"crt": "nvcc"}  # by the header's folder
 
 
+def _run_program(library: Path, job: object) -> Any:
+    """Return what nvrtc_program.py answers. Its flags keep Python from reading the user's packages."""
+    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("nvrtc_program.py")), str(library)]
+    finished = subprocess.run(command, input=pickle.dumps(job), capture_output=True)
+    if finished.returncode:
+        *_, cause = f"status {finished.returncode}", *os.fsdecode(finished.stderr).splitlines()
+        raise (CompileError if job else UnavailableError)(f"NVRTC ({library}) does not run: {cause}")
+    return pickle.loads(finished.stdout)
+
+
 @cache
-def _load(path: Path) -> ctypes.CDLL:
-    try:
-        # NVRTC opens this by its name alone, which finds the one in a wheel only if it is already loaded.
-        for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
-            ctypes.CDLL(str(builtins))
-        return ctypes.CDLL(str(path))
-    except OSError as error:
-        raise UnavailableError(f"{path} cannot be loaded ({error})") from error
+def _describe(library: Path) -> tuple[tuple[int, int], list[int]]:
+    release, architectures = _run_program(library, job=None)
+    return release, architectures
 
 
 class Nvrtc(Compiler):
@@ -57,17 +63,10 @@ class Nvrtc(Compiler):
         return list(map(cls, toolkit.every_nvrtc()))
 
     def version(self) -> str:
-        return "{}.{}".format(*self._release())
-
-    def _release(self) -> tuple[int, int]:
-        major, minor = c_int(), c_int()
-        _load(self.path).nvrtcVersion(byref(major), byref(minor))
-        return major.value, minor.value
+        return "{}.{}".format(*_describe(self.path)[0])
 
     def architectures(self) -> list[int]:
-        _load(self.path).nvrtcGetNumSupportedArchs(byref(count := c_int()))
-        _load(self.path).nvrtcGetSupportedArchs(numbers := (c_int * count.value)())
-        return list(numbers)
+        return _describe(self.path)[1]
 
     def require_complete(self) -> None:
         if not any((folder / "cuda_fp16.h").is_file() for folder in toolkit.headers_beside(self.path)):
@@ -99,43 +98,23 @@ class Nvrtc(Compiler):
 
     def _run(self, source: Source, text: str, arch: str, folders: Sequence[Path]) -> tuple[str, bytes, str]:
         """Return the PTX, the machine code unless `arch` asks only for PTX, and the warnings."""
-        library, program = _load(self.path), c_void_p()
-
-        def output(name: str) -> bytes:
-            library[f"nvrtcGet{name}Size"](program, byref(size := c_size_t()))
-            library[f"nvrtcGet{name}"](program, data := ctypes.create_string_buffer(size.value))
-            return data.raw
-
+        theirs = (word for word in common_options(source) if not (_NEEDLESS_OPTION.fullmatch(word) or word[:2] == "-I"))
+        # The last lets a `constexpr` helper do without `__device__`.
+        options = [*theirs, f"-arch={arch}", "--device-int128", "--device-as-default-execution-space"]
         with tempfile.TemporaryDirectory() as private:
             for name, content in {**_STAND_INS, _PRELUDE_NAME: PRELUDE}.items():
                 Path(private, name).write_text(content)
-            searched = (*folders, private, *toolkit.headers_beside(self.path))
-            options = [*self._options(source), f"-arch={arch}", *(f"-I{folder}" for folder in searched)]
-            main = os.fsencode(f"#include <{_PRELUDE_NAME}>\n{text}")
-            library.nvrtcCreateProgram(byref(program), main, os.fsencode(Path(private, "main.cu")), 0, None, None)
-            try:
-                words = (c_char_p * len(options))(*map(os.fsencode, options))
-                status = library.nvrtcCompileProgram(program, len(words), words)
-                log = os.fsdecode(output("ProgramLog").rstrip(b"\0"))
-                if not status:
-                    return os.fsdecode(output("PTX").rstrip(b"\0")), output("CUBIN"), log
-            finally:
-                library.nvrtcDestroyProgram(byref(program))
-                # Early releases leave this thread in the C locale, where Python reads and writes files as ASCII.
-                ctypes.CDLL(None).uselocale(_GLOBAL_LOCALE)
-        self._explain_missing_header(log)
-        raise failure(source, log)
-
-    def _options(self, source: Source) -> list[str]:
-        theirs = (word for word in common_options(source) if not (_NEEDLESS_OPTION.fullmatch(word) or word[:2] == "-I"))
-        ours = ["--device-int128", "--device-as-default-execution-space"]  # The second is for `constexpr` helpers.
-        if self._release() >= (12, 9):
-            ours.append("--no-cache")  # It would keep a cache of its own beside ours.
-        return [*theirs, *ours]
+            options += [f"-I{folder}" for folder in (*folders, private, *toolkit.headers_beside(self.path))]
+            main, name = os.fsencode(f"#include <{_PRELUDE_NAME}>\n{text}"), os.fsencode(Path(private, "main.cu"))
+            log, *code = _run_program(self.path, job=(main, name, list(map(os.fsencode, options))))
+        if not code:
+            self._explain_missing_header(os.fsdecode(log))
+            raise failure(source, os.fsdecode(log))
+        return os.fsdecode(code[0]), code[1], os.fsdecode(log)
 
     def _explain_missing_header(self, log: str) -> None:
         if (missing := _MISSING_HEADER.search(log)) and (wheel := _HEADER_WHEELS.get(missing[3])):
-            major, minor = self._release()
+            (major, minor), _ = _describe(self.path)
             package = f"nvidia-cuda-{wheel}{'-cu12' * (major == 12)}=={major}.{minor}.*"
             raise UnavailableError(f"{missing[1]} needs CUDA's header {missing[2]}. Run `pip install '{package}'`")
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import platform
 import shutil
 import sys
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from pycudaops.runtime.cuda import libcuda
 SYSTEM_ROOT = Path("/usr/local/cuda")
 LEAST_VERSION = 12, 0
 CONDA_COMMAND = "conda create -n pycudaops -c conda-forge python=3.11 pip pycuda cuda-nvcc=12.9"
+_NVRTC_NAMES = "libnvrtc.so.13", "libnvrtc.so.12"
 
 
 def _wheel_roots(pattern: str = "cu[0-9]*") -> list[Path]:
@@ -43,9 +45,9 @@ def every_nvrtc() -> list[Path]:
     """The wheels come first, so that installing one always takes effect."""
     toolkits = (place.parent.parent for place in _places())
     roots = dict.fromkeys([*_wheel_roots(), *_wheel_roots("cuda_nvrtc"), *toolkits])
-    folders = (folder for root in roots for name in ("lib", "lib64", "lib/*-linux-gnu") for folder in root.glob(name))
-    found = (path for folder in folders for path in sorted(folder.glob("libnvrtc.so.[0-9]*"), reverse=True))
-    return list(dict.fromkeys(path.resolve() for path in found))
+    folders = "lib", "lib64", f"lib/{platform.machine()}-linux-gnu"
+    places = (root / folder / name for root in roots for folder in folders for name in _NVRTC_NAMES)
+    return list(dict.fromkeys(place.resolve() for place in places if os.path.isfile(place)))
 
 
 def headers_beside(nvrtc: Path) -> list[Path]:
