@@ -105,8 +105,8 @@ class Nvrtc(Compiler):
             for name, content in {**_STAND_INS, _PRELUDE_NAME: PRELUDE}.items():
                 Path(private, name).write_text(content)
             options += [f"-I{folder}" for folder in (*folders, private, *toolkit.headers_beside(self.path))]
-            main, name = os.fsencode(f"#include <{_PRELUDE_NAME}>\n{text}"), os.fsencode(Path(private, "main.cu"))
-            log, *code = _run_program(self.path, job=(main, name, list(map(os.fsencode, options))))
+            main, path = os.fsencode(f"#include <{_PRELUDE_NAME}>\n{text}"), os.fsencode(Path(private, "main.cu"))
+            log, *code = _run_program(self.path, job=(main, path, list(map(os.fsencode, options))))
         if not code:
             self._explain_missing_header(os.fsdecode(log))
             raise failure(source, os.fsdecode(log))
