@@ -124,14 +124,23 @@ correlate_backward(const T* __restrict__ dy, const uint4* __restrict__ packed, T
     T* const values = shared_array<T>(0);
 
     Sums sums(packed + maps.start(block.image), maps, slice);
+    const auto is_paired = [&](int r, unsigned vector) {  // A pixel of a that the stride skips is in no product.
+        const unsigned other = vector / kVectorsInChunk;
+        const unsigned y = is_b ? other / maps.columns : block.own(r).y;
+        const unsigned x = is_b ? other % maps.columns : block.own(r).x;
+        return y % STRIDE_Y == 0 && x % STRIDE_X == 0;
+    };
+    sums.add_all([&](auto how) {
 #pragma unroll 1
-    for (int number = 0; number < parts.count; number++) {
-        const Part part(parts, number);
-        stage_gradients(block, maps, part, is_b, dy, values, parts.pitch);
-        __syncthreads();
-        sums.template add_windows<kTileRows>(lattice, windows_of(block, part, parts.pitch, 1, 1), values);
-        __syncthreads();
-    }
+        for (int number = 0; number < parts.count; number++) {
+            const Part part(parts, number);
+            if (number) __syncthreads();
+            stage_gradients(block, maps, part, is_b, dy, values, parts.pitch);
+            __syncthreads();
+            sums.template add_windows<kTileRows>(how, lattice, windows_of(block, part, parts.pitch, 1, 1), values,
+                                                 is_paired);
+        }
+    });
 
     sums.store(values, {block.own(0).slot * parts.pitch, block.own(1).slot * parts.pitch}, scale);
     __syncthreads();

@@ -90,7 +90,13 @@ correlate_direct(const float* __restrict__ a, const float* __restrict__ b, float
         if (band * kBand + n / kWindowColumns >= kWindowRows) break;
         float results[4];
 #pragma unroll
-        for (int i = 0; i < 4; i++) results[i] = scale * sums[n / kWindowColumns][n % kWindowColumns][i];
+        for (int i = 0; i < 4; i++) {
+            // A shift that leaves the image gives 0, even for a feature that is not finite.
+            const unsigned y = top + row + band * kBand + n / kWindowColumns - RADIUS_Y;
+            const unsigned x = left + column + i + n % kWindowColumns - RADIUS_X;
+            const bool is_inside = y < images.rows && x < images.columns;
+            results[i] = is_inside ? scale * sums[n / kWindowColumns][n % kWindowColumns][i] : 0;
+        }
         if (is_whole_vector) store_global<4>(out, round_to<float, 4>(results));
 #pragma unroll
         for (int i = 0; i < 4; i++)

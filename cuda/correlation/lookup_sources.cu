@@ -57,13 +57,17 @@ source_gradient(const Accumulator* __restrict__ dwindows, const uint4* __restric
     const Block block(tiling);
     Sums sums(packed + maps.start(block.image), maps, block.part);
     const Pixel own[2] = {block.own(0), block.own(1)};
+    const int second_start = ((own[1].y - own[0].y) * maps.columns + own[1].x - own[0].x) * kWindow;
+    sums.add_all([&](auto how) {
 #pragma unroll 1
-    for (int level = 0; level < LEVELS; level++) {
-        Windows windows = windows_of(block, coords, level);
-        windows.start[0] = 0, windows.start[1] = ((own[1].y - own[0].y) * maps.columns + own[1].x - own[0].x) * kWindow;
-        sums.template add_windows<kTileRows>(pyramid.levels[level].lattice(), windows,
-                                             dwindows + item_at(block, level, own[0].y, own[0].x) * kWindow);
-    }
+        for (int level = 0; level < LEVELS; level++) {
+            Windows windows = windows_of(block, coords, level);
+            windows.start[0] = 0, windows.start[1] = second_start;
+            sums.template add_windows<kTileRows>(how, pyramid.levels[level].lattice(), windows,
+                                                 dwindows + item_at(block, level, own[0].y, own[0].x) * kWindow,
+                                                 [](int, int) { return true; });
+        }
+    });
     T* const values = shared_array<T>(0);
     sums.store(values, {own[0].slot * pitch, own[1].slot * pitch}, scale);
     __syncthreads();

@@ -50,39 +50,43 @@ target_gradient(const Accumulator* __restrict__ dwindows, const uint4* __restric
     const unsigned first_cell = image * first_cells.at[LEVELS] + first_cells.at[number];
     const unsigned first_item = (image * LEVELS + number) * maps.pixels();
     const int cells_across = min(4, level.columns - left) + kTaps, last_row = min(top + 3, level.rows - 1);
-    int turn = warp & (sharers - 1);  // how many steps of others come before this warp's next
+    features.add_all([&](auto how) {
+        int turn = warp & (sharers - 1);  // how many steps of others come before this warp's next
 #pragma unroll 1
-    for (int rows_from = top - kTaps; left < level.columns && rows_from <= last_row; rows_from += 32) {
-        // Each lane looks up the range of one row, so that the warp waits for those only once.
-        const int own_row = min(rows_from + int(threadIdx.x % 32), last_row);
-        const unsigned own_cell = first_cell + cell_at(level, own_row, left - kTaps);
-        const int own_begin = starts[own_cell], own_end = starts[own_cell + cells_across];
+        for (int rows_from = top - kTaps; left < level.columns && rows_from <= last_row; rows_from += 32) {
+            // Each lane looks up the range of one row, so that the warp waits for those only once.
+            const int own_row = min(rows_from + int(threadIdx.x % 32), last_row);
+            const unsigned own_cell = first_cell + cell_at(level, own_row, left - kTaps);
+            const int own_begin = starts[own_cell], own_end = starts[own_cell + cells_across];
 #pragma unroll 1
-        for (int row = rows_from; row <= min(rows_from + 31, last_row); row++) {
-            const unsigned begin = __shfl_sync(~0u, own_begin, row - rows_from);
-            const unsigned end = __shfl_sync(~0u, own_end, row - rows_from);
-            const unsigned key_at_left = first_cell + cell_at(level, row, left);
+            for (int row = rows_from; row <= min(rows_from + 31, last_row); row++) {
+                const unsigned begin = __shfl_sync(~0u, own_begin, row - rows_from);
+                const unsigned end = __shfl_sync(~0u, own_end, row - rows_from);
+                const unsigned key_at_left = first_cell + cell_at(level, row, left);
 #pragma unroll 1
-            for (unsigned first = begin + 8 * turn; first < end; first += 8 * sharers) {
-                int vectors[2];
-                Values<Accumulator, 2> weights[2];
+                for (unsigned first = begin + 8 * turn; first < end; first += 8 * sharers) {
+                    int vectors[2];
+                    Values<Accumulator, 2> weights[2];
+                    bool is_wanted[2][2];
 #pragma unroll
-                for (int j = 0; j < 2; j++) {
-                    const unsigned entry = first + 4 * j + lane_member(), item = order[min(entry, end - 1)];
-                    const unsigned column = key_at_left - sorted_keys[min(entry, end - 1)] + lane_group() % 4;
-                    vectors[j] = (item - first_item) * kVectorsInChunk;
+                    for (int j = 0; j < 2; j++) {
+                        const unsigned entry = first + 4 * j + lane_member(), item = order[min(entry, end - 1)];
+                        const unsigned column = key_at_left - sorted_keys[min(entry, end - 1)] + lane_group() % 4;
+                        vectors[j] = (item - first_item) * kVectorsInChunk;
 #pragma unroll
-                    for (int r = 0; r < 2; r++) {
-                        const unsigned down = top - row + lane_group() / 4 + 2 * r;
-                        const bool is_wanted = entry < end && column < kSide && down < kSide;
-                        weights[r].at[j] = is_wanted ? dwindows[size_t(item) * kWindow + down * kSide + column] : 0;
+                        for (int r = 0; r < 2; r++) {
+                            const unsigned down = top - row + lane_group() / 4 + 2 * r;
+                            is_wanted[r][j] = entry < end && column < kSide && down < kSide;
+                            const size_t place = size_t(item) * kWindow + down * kSide + column;
+                            weights[r].at[j] = is_wanted[r][j] ? dwindows[place] : 0;
+                        }
                     }
+                    features.add(how, vectors, weights, is_wanted);
                 }
-                features.add(vectors, weights);
+                turn = (turn - (end - begin + 7) / 8) & (sharers - 1);
             }
-            turn = (turn - (end - begin + 7) / 8) & (sharers - 1);
         }
-    }
+    });
 
     Accumulator* const partial = shared_array<Accumulator>(0);
     features.store(partial, {(16 * warp + lane_group()) * kPitch, (16 * warp + lane_group() + 8) * kPitch}, scale);

@@ -12,9 +12,6 @@
 __device__ __forceinline__ int lane_group() { return threadIdx.x % 32 / 4; }
 __device__ __forceinline__ int lane_member() { return threadIdx.x % 4; }
 
-// Whether a left operand of float32 has more bits than TF32, and whether its infinities must stay infinite.
-enum class Split { never, always, if_finite };
-
 // For float64, for older cards, and for the emulator.
 template <class Element, int N>
 struct PlainRows {
@@ -92,10 +89,11 @@ struct NarrowRows {
 // low times low are added (Ootomo and Yokota, 2022). An operand that was widened from 16 bits needs no split.
 //
 // A right operand is simply cut, which is quicker. The left one is rounded, which leaves the missing product no bias.
-template <int N, Split Left, bool SplitsRight>
+// An infinity that is split gives NaN, so whoever finds a NaN in these sums works them out again plainly.
+template <int N, bool SplitsLeft, bool SplitsRight>
 struct Tf32Rows {
     using Terms = Values<float, N>;
-    float high[2][N], finite[2][N], low[2][N];
+    float high[2][N], low[2][N];
 
     static __device__ __forceinline__ float cut(float x, unsigned half_step = 0) {
         return __uint_as_float((__float_as_uint(x) + half_step) & 0xffffe000);
@@ -106,10 +104,7 @@ struct Tf32Rows {
         for (int n = 0; n < 2 * N; n++) {
             const int r = n / N, i = n % N;
             const float x = (r ? lower : upper).at[i], rounded = cut(x, 0x1000);
-            // For the small products an infinity then counts as 0, or a low part of 0 would turn it into NaN.
-            const bool splits = Left == Split::always || (Left == Split::if_finite && fabsf(x) < 3.4e38f);
-            high[r][i] = splits ? rounded : x, finite[r][i] = splits ? rounded : 0;
-            low[r][i] = splits ? x - rounded : 0;
+            high[r][i] = SplitsLeft ? rounded : x, low[r][i] = x - high[r][i];
         }
     }
 
@@ -131,8 +126,8 @@ struct Tf32Rows {
                          part_of(right[m].at[i + 1]));
         };
         const auto upper = [](float x) { return SplitsRight ? cut(x) : x; };
-        if (Left != Split::never) each(low, upper);
-        if (SplitsRight) each(finite, [](float x) { return x - cut(x); });
+        if (SplitsLeft) each(low, upper);
+        if (SplitsRight) each(high, [](float x) { return x - cut(x); });
         each(high, upper);
 #pragma unroll
         for (int n = 0; n < 4 * Count; n++)
@@ -140,12 +135,12 @@ struct Tf32Rows {
     }
 };
 
-template <class Element, int N, Split, bool> struct RowsFor { using type = NarrowRows<Element>; };
-template <int N, Split L, bool R> struct RowsFor<float, N, L, R> { using type = Tf32Rows<N, L, R>; };
-template <int N, Split L, bool R> struct RowsFor<double, N, L, R> { using type = PlainRows<double, N>; };
+template <class Element, int N, bool, bool> struct RowsFor { using type = NarrowRows<Element>; };
+template <int N, bool L, bool R> struct RowsFor<float, N, L, R> { using type = Tf32Rows<N, L, R>; };
+template <int N, bool L, bool R> struct RowsFor<double, N, L, R> { using type = PlainRows<double, N>; };
 #else
-template <class Element, int N, Split, bool> struct RowsFor { using type = PlainRows<Element, N>; };
+template <class Element, int N, bool, bool> struct RowsFor { using type = PlainRows<Element, N>; };
 #endif
 
-template <class Element, int N, Split Left = Split::always, bool SplitsRight = true>
-using LeftRows = typename RowsFor<Element, N, Left, SplitsRight>::type;
+template <class Element, int N, bool SplitsLeft = true, bool SplitsRight = true>
+using LeftRows = typename RowsFor<Element, N, SplitsLeft, SplitsRight>::type;

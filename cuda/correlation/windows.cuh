@@ -3,6 +3,8 @@
 //
 // Operands come straight from L1, where the block's warps share them, so the loops need no barriers.
 #pragma once
+#include <math.h>
+
 #include "maps.cuh"
 #include "products.cuh"
 
@@ -112,9 +114,18 @@ __device__ __forceinline__ void for_each_box(const Windows& windows, const Latti
     }
 }
 
+template <int Count>
+__device__ __forceinline__ bool has_nan(const Accumulator (&sums)[Count][4]) {
+    bool found = false;
+#pragma unroll
+    for (int n = 0; n < 4 * Count; n++) found |= isnan(sums[n / 4][n % 4]);
+    return found;
+}
+
 // Multiplies with 8 * Steps pixels of a box, from `first`. Each step has a load in flight.
+// Returns whether a sum is NaN.
 template <int Steps, class Product>
-__device__ __forceinline__ void multiply_run(const uint4* chunk, const Maps& maps, const int (&own)[2], const Box& box,
+__device__ __forceinline__ bool multiply_run(const uint4* chunk, const Maps& maps, const int (&own)[2], const Box& box,
                                              int first, Accumulator scale, Product* products) {
     using Terms = Values<T, kVector>;
     int others[Steps];
@@ -156,6 +167,29 @@ __device__ __forceinline__ void multiply_run(const uint4* chunk, const Maps& map
             const bool is_wanted = box.find(n / 2, first + 8 * s + 2 * lane_member() + n % 2, place);
             store_shared_if(is_wanted, products + place, Product(scale * sums[s][n]));
         }
+    return has_nan(sums);
+}
+
+// The same products one at a time, for all the pixels of a box.
+template <class Product>
+__device__ __forceinline__ void multiply_plainly(const uint4* image, const Maps& maps, const int (&own)[2],
+                                                 const Box& box, Accumulator scale, Product* products) {
+#pragma unroll
+    for (int r = 0; r < 2; r++)
+#pragma unroll 1
+        for (int n = lane_member(); n < box.count; n += 4) {
+            int place;
+            if (!box.find(r, n, place)) continue;
+            const auto left = reinterpret_cast<const T*>(image + own[r]);
+            const auto right = reinterpret_cast<const T*>(image + box.vector_of(n));
+            Accumulator sum = 0;
+#pragma unroll 1
+            for (int c = 0; c < maps.channels; c++) {
+                const size_t at = size_t(c / kChunk) * maps.plane * kVector + c % kChunk;
+                sum += Accumulator(left[at]) * Accumulator(right[at]);
+            }
+            products[place] = Product(scale * sum);
+        }
 }
 
 // Stores the product for each pixel of each window that is on the lattice, in shared memory. `own` are the first
@@ -164,14 +198,25 @@ template <int TileRows, int Steps, class Product>
 __device__ __forceinline__ void multiply_windows(const uint4* image, const Maps& maps, const int (&own)[2],
                                                  const Lattice& lattice, const Windows& windows, Accumulator scale,
                                                  Product* products) {
+    bool found_nan = false;
     for_each_box<TileRows>(windows, lattice, [&](const Box& box) {
         int first = 0;
 #pragma unroll 1
         for (; first + 8 * (Steps / 2) < box.count; first += 8 * Steps)
-            multiply_run<Steps>(image, maps, own, box, first, scale, products);
-        if (first < box.count) multiply_run<Steps / 2>(image, maps, own, box, first, scale, products);
+            found_nan |= multiply_run<Steps>(image, maps, own, box, first, scale, products);
+        if (first < box.count) found_nan |= multiply_run<Steps / 2>(image, maps, own, box, first, scale, products);
     });
+    // Splitting an infinite float32 in two gives NaN, where the true product may be infinite.
+    if (sizeof(T) == 4 && __any_sync(~0u, found_nan)) {
+        __syncwarp();
+        for_each_box<TileRows>(windows, lattice,
+                               [&](const Box& box) { multiply_plainly(image, maps, own, box, scale, products); });
+    }
 }
+
+// How `FeatureSums` adds its terms: all in one matrix product, or one at a time and only those that are wanted.
+struct Together {};
+struct OneByOne {};
 
 // The gradients' product: for a warp's 16 pixels, weighted sums of other pixels' features, over a slice of the
 // channels. Here the terms are pixels, so each channel of a loaded vector goes to a product of its own.
@@ -189,13 +234,31 @@ struct FeatureSums {
         }
     }
 
-    // Adds eight pixels, two from each member. weights[r] are those of this lane's two, for its own pixel r.
-    __device__ __forceinline__ void add(const int (&vectors)[2], const Values<Accumulator, 2> (&weights)[2]) {
+    // Calls add_terms(how), which adds every term. The whole block calls this, and it ends with a barrier.
+    //
+    // In a matrix product a pixel outside a window has a weight of 0, and if its feature is not finite, that still
+    // gives NaN. So the rare block that finds one starts again, and leaves those pixels out.
+    template <class AddTerms>
+    __device__ __forceinline__ void add_all(AddTerms add_terms) {
+        add_terms(Together());
+        bool found_nan = false;
+#pragma unroll
+        for (int i = 0; i < Loads; i++) found_nan |= has_nan(sums[i]);
+        if (!__syncthreads_or(found_nan)) return;
+#pragma unroll
+        for (int n = 0; n < Loads * kVector * 4; n++) sums[n / 4 / kVector][n / 4 % kVector][n % 4] = 0;
+        add_terms(OneByOne());
+        __syncthreads();
+    }
+
+    // Adds eight pixels, two from each member. weights[r] are those of this lane's two, for its own pixel r. A weight
+    // is 0 where the same place of `is_wanted` is false.
+    __device__ __forceinline__ void add(Together, const int (&vectors)[2], const Values<Accumulator, 2> (&weights)[2],
+                                        const bool (&is_wanted)[2][2]) {
         uint4 loaded[Loads][2];
 #pragma unroll
         for (int n = 0; n < 2 * Loads; n++) loaded[n / 2][n % 2] = __ldg(advance(from[n / 2], 1, vectors[n % 2]));
-        constexpr Split kSplit = SplitsWeights ? Split::if_finite : Split::never;
-        const LeftRows<Accumulator, 2, kSplit, sizeof(T) == 4> left(weights[0], weights[1]);
+        const LeftRows<Accumulator, 2, SplitsWeights, sizeof(T) == 4> left(weights[0], weights[1]);
 #pragma unroll
         for (int i = 0; i < Loads; i++) {
             Accumulator features[2][kVector];
@@ -207,14 +270,40 @@ struct FeatureSums {
         }
     }
 
-    // Adds the pixels of the windows, whose weights are in `values`.
-    template <int TileRows, class Weight>
-    __device__ __forceinline__ void add_windows(const Lattice& lattice, const Windows& windows, const Weight* values) {
+    __device__ __forceinline__ void add(OneByOne, const int (&vectors)[2], const Values<Accumulator, 2> (&weights)[2],
+                                        const bool (&is_wanted)[2][2]) {
+#pragma unroll 1
+        for (int term = 0; term < 8; term++) {
+            const int j = term / 4, member = term % 4;
+#pragma unroll
+            for (int n = 0; n < 4; n++) {
+                // The lanes that hold the two factors of sum n are those of products.cuh.
+                const int r = n / 2, left = 4 * lane_group() + member, right = 4 * (2 * lane_member() + n % 2) + member;
+                const Accumulator weight = __shfl_sync(~0u, j ? weights[r].at[1] : weights[r].at[0], left);
+                const bool counts = __shfl_sync(~0u, int(j ? is_wanted[r][1] : is_wanted[r][0]), left);
+#pragma unroll
+                for (int i = 0; i < Loads; i++) {
+                    const uint4 own = __ldg(advance(from[i], 1, j ? vectors[1] : vectors[0]));
+                    const auto features = PlainRows<T, kVector>::of_lane(reinterpret<Values<T, kVector>>(own), right);
+#pragma unroll
+                    for (int c = 0; c < kVector; c++)
+                        if (counts) sums[i][c][n] += weight * Accumulator(features.at[c]);
+                }
+            }
+        }
+    }
+
+    // Adds the pixels of the windows, whose weights are in `values`. is_paired(r, vector) may rule out some more, whose
+    // weights are 0 there.
+    template <int TileRows, class How, class Weight, class IsPaired>
+    __device__ __forceinline__ void add_windows(How how, const Lattice& lattice, const Windows& windows,
+                                                const Weight* values, IsPaired is_paired) {
         for_each_box<TileRows>(windows, lattice, [&](const Box& box) {
 #pragma unroll(sizeof(T) == 2 ? 2 : 1)  // Wider types have no registers to spare.
             for (int first = 0; first < box.count; first += 8) {
                 int vectors[2];
                 Values<Accumulator, 2> weights[2];
+                bool is_wanted[2][2];
 #pragma unroll
                 for (int j = 0; j < 2; j++) {
                     const int n = first + 4 * j + lane_member();
@@ -222,11 +311,12 @@ struct FeatureSums {
 #pragma unroll
                     for (int r = 0; r < 2; r++) {
                         int place;
-                        const bool is_wanted = box.find(r, n, place);
-                        weights[r].at[j] = Accumulator(is_wanted ? values[place] : Weight());
+                        const bool is_inside = box.find(r, n, place);
+                        weights[r].at[j] = Accumulator(is_inside ? values[place] : Weight());
+                        is_wanted[r][j] = is_inside && is_paired(r, vectors[j]);
                     }
                 }
-                add(vectors, weights);
+                add(how, vectors, weights, is_wanted);
             }
         });
     }
