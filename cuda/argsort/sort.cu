@@ -2,6 +2,9 @@
 //
 // Only keys and positions move. At the end each position fetches its value, and its index: the position itself or, if
 // the row holds candidates from select.cu, the index that came with it.
+//
+// Unlike CUB's, a pass in a block moves one word, the position under part of its key, and not a key and an index. So a
+// block holds a wider row: 53,248 float32 on an H100.
 #include "shared.cuh"
 #include "sorting.cuh"
 

@@ -3,6 +3,9 @@
 // A volume holds a map for each patch. A cell of the upper volume has four children. Along each axis a child is either
 // ahead, at (patch + a, position + 1), or behind, at (patch - b, position - 1). Child c is behind along the columns if
 // c & 1, and along the rows if c & 2. A set of children is a mask, with bit c for child c.
+//
+// The pyramid's kernels move whole rows through shared memory as one flat range, so odd sides cost little. No map's size
+// is compiled in, so the levels share their compilations.
 #pragma once
 #include "index.cuh"
 #include "maxima.cuh"
