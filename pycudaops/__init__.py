@@ -12,6 +12,7 @@ from pycudaops.layers.gaussian_pool import GaussianPool as GaussianPool
 from pycudaops.layers.merge_matches import MergeMatches as MergeMatches
 from pycudaops.layers.nearest_upsample import NearestUpsample as NearestUpsample
 from pycudaops.layers.radial_mask import RadialMask as RadialMask
+from pycudaops.layers.resize import Resize as Resize
 from pycudaops.layers.splat import Splat as Splat
 from pycudaops.layers.warp import Warp as Warp
 from pycudaops.runtime.registry import KernelRegistry as KernelRegistry

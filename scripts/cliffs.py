@@ -1,9 +1,10 @@
 """Times seeded random calls beside PyTorch's on the same tensors, from a few kilobytes to gigabytes.
 
-    python scripts/cliffs.py [COUNT [FIRST_SEED]]
+    python scripts/cliffs.py [COUNT [FIRST_SEED [FUNCTION]]]
 
 A call's time is by the wall clock in a loop. Its kernels' time is that of a CUDA graph of it. Results are compared
-first. It lists the calls whose kernels are slower than PyTorch's, or that take twice as long as a whole.
+first. It lists the calls whose kernels are slower than PyTorch's, or that take twice as long as a whole. FUNCTION keeps
+the calls to one of the table's functions.
 """
 
 import math
@@ -11,6 +12,7 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import islice
 from random import Random
 from statistics import geometric_mean
 from typing import Any, NamedTuple
@@ -21,6 +23,8 @@ from torch.nn import functional
 
 from pycudaops.core.cores import core_count
 from pycudaops.interop import torch as ours
+from pycudaops.layers.gaussian_pool import gaussian_taps
+from pycudaops.layers.resize import MODES, NEAREST_MODES, SMOOTH_MODES, pytorchs_mode
 from pycudaops.testing.timing.everyday import microseconds
 from pycudaops.testing.timing.peers import graph_of, separable_blur
 
@@ -75,10 +79,29 @@ def image_call(dice: Random, elements: int, least_side: int, kind: str, argument
     return Call(kind, arguments, shape, dice.choice(FLOATS), mine, theirs, is_last, gradient)
 
 
-def enlarging(dice: Random, elements: int) -> Call:
-    factor = dice.choice([2, 2, 3, 4, 8, 1.25, 1.5, 2.5])
-    both = (partial(module.interpolate, scale_factor=factor, mode="nearest-exact") for module in (ours, functional))
-    return image_call(dice, int(elements / factor**2), 4, "interpolate", f"scale_factor={factor}", *both)
+def resizing(dice: Random, elements: int) -> Call:
+    """`elements` are those of the larger of the input and the result."""
+    rank, mode = dice.choice([1, 2, 2, 2, 2, 3]), dice.choice([*MODES, "linear", "linear", "linear"])
+    rank, widest = 2 if mode == "cubic" else rank, 4 if rank == 3 else 8
+    factor = dice.choice([2, 2, 0.5, dice.randint(3, widest), *(widest ** dice.uniform(-1, 1) for _ in range(4))])
+    keywords: dict[str, Any] = {"scale_factor": round(factor, 3), "mode": pytorchs_mode(mode, rank)}
+    if mode in SMOOTH_MODES:
+        keywords |= {
+            "align_corners": dice.random() < 0.3,
+            "antialias": rank == 2 and factor < 1 and dice.random() < 0.5,
+        }
+    channels, pixels = dice.choice([1, 3, 3, 16, 21, 64, 96, 256]), elements / max(factor, 1) ** rank
+    least_side = math.ceil(2.1 / min(factor, 1))
+    most_side = max(min(int((pixels / channels) ** (1 / rank)), 2**16 if rank == 1 else 4096), least_side)
+    side = usual(dice, max(least_side, most_side // 16), most_side)
+    sides = *[side] * (rank - 1), dice.choice([side, side, round(side * dice.uniform(1, 1.8))])
+    shape = max(round(pixels / channels / math.prod(sides)), 1), channels, *sides
+    mine, theirs = (partial(module.interpolate, **keywords) for module in (ours, functional))
+    is_last = rank > 1 and channels > 1 and dice.random() < 0.4
+    # At a factor that is not whole, PyTorch's nearest gradient can differ from the true one.
+    gradient = dice.random() < 0.5 and (mode not in NEAREST_MODES or factor % 1 == 0)
+    arguments = ", ".join(f"{name}={value!r}" for name, value in keywords.items() if value)
+    return Call("interpolate", arguments, shape, dice.choice(FLOATS), mine, theirs, is_last, gradient)
 
 
 def blurring(dice: Random, elements: int) -> Call:
@@ -92,7 +115,7 @@ def pooling(dice: Random, elements: int) -> Call:
     stride = dice.choice([1, 2, 2, 2, 3, 4, 8, 16])
     window = max(stride + dice.choice([0, 1, 1, 2, stride, 3 * stride]), 2)
     module, weights = ours.GaussianPool(window, stride, (window - 1) // 2), dict[Any, Tensor]()
-    taps = torch.tensor(module._binding.layer(module._settings).op.down.taps)
+    taps = torch.tensor(gaussian_taps(window, sigma=1.0, mean=0.0, normalize="l1"))
 
     def convolve(x: Tensor) -> Tensor:
         if not weights:
@@ -104,28 +127,34 @@ def pooling(dice: Random, elements: int) -> Call:
 
 def draw(seed: int) -> Call:
     dice = Random(seed)
-    return dice.choice([sorting, sorting, enlarging, blurring, pooling])(dice, log_uniform(dice, 2**10, 2**29))
+    return dice.choice([sorting, sorting, resizing, blurring, pooling])(dice, log_uniform(dice, 2**10, 2**29))
 
 
 def bound(call: Call) -> list[Callable[[], Tensor]]:
-    """Return our call and PyTorch's, on one new tensor."""
+    """Return our call and PyTorch's on one new tensor, and then PyTorch's as it is compared with ours."""
     x = torch.empty(call.shape, dtype=call.dtype, device="cuda")
     x = x.normal_() if x.is_floating_point() else x.random_(-(10**9), 10**9)
-    x = x.contiguous(memory_format=torch.channels_last) if call.channels_last else x
+    x = x.movedim(1, -1).contiguous().movedim(-1, 1) if call.channels_last else x
+    # PyTorch's gradient of a resize rounds each of its many partial sums to the element type.
+    functions = (
+        call.ours,
+        call.theirs,
+        (lambda x: call.theirs(x.float()).to(x.dtype)) if call.kind == "interpolate" else call.theirs,
+    )
     if not call.gradient:
-        return [partial(call.ours, x), partial(call.theirs, x)]
+        return [partial(function, x) for function in functions]
     dy = torch.randn_like(call.ours(x))
 
     def both_passes(function: Function) -> Tensor:
         return torch.autograd.grad(function(leaf := x.detach().requires_grad_()), leaf, dy)[0]
 
-    return [partial(both_passes, call.ours), partial(both_passes, call.theirs)]
+    return [partial(both_passes, function) for function in functions]
 
 
 def measure(call: Call) -> tuple[list[float], list[float]]:
     """Return our microseconds and PyTorch's, for the whole call and for its kernels."""
-    both = bound(call)
-    mine, theirs = (each() for each in both)
+    *both, expected = bound(call)
+    mine, theirs = both[0](), expected()
     # PyTorch rounds its weights and partial sums to the element type.
     if (mine - theirs).abs().max() > (0 if call.kind in ("sort", "topk") else 0.04 * theirs.abs().max()):
         raise SystemExit(f"{call} differs from PyTorch's")
@@ -135,8 +164,9 @@ def measure(call: Call) -> tuple[list[float], list[float]]:
     return whole, [each / count for each in timed([graph_of(torch, each, count) for each in both])]
 
 
-def main(count: int = 300, first_seed: int = 0) -> None:
-    calls = {seed: draw(seed) for seed in range(first_seed, first_seed + count)}
+def main(count: int = 300, first_seed: int = 0, function: str | None = None) -> None:
+    drawn = ((seed, draw(seed)) for seed in range(first_seed, first_seed + 100 * count))
+    calls = dict(islice(((seed, call) for seed, call in drawn if function in (None, call.kind)), count))
     with ThreadPoolExecutor(core_count()) as pool:  # This compiles the kernels side by side.
         list(pool.map(lambda call: bound(call)[0]().shape, calls.values()))
     ratios: dict[str, list[tuple[float, float]]] = {}
@@ -153,4 +183,4 @@ def main(count: int = 300, first_seed: int = 0) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*map(int, sys.argv[1:3]), *sys.argv[3:])  # type: ignore[arg-type]

@@ -1,6 +1,6 @@
-"""Times a training step before and after `convert`, for timm's resnetblur50 and a small U-Net.
+"""Times a training step before and after `convert`, for timm's resnetblur50 and for small U-Nets.
 
-    python scripts/time_training.py [eager | compiled]...
+    python scripts/time_training.py [eager | compiled | MODEL]...
 
 It needs timm, and exits 1 if the losses disagree. Each row is prepared in a process of its own, since compiling takes
 minutes, and then they are timed one at a time.
@@ -12,8 +12,7 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import timm
 import torch
@@ -26,23 +25,20 @@ CLASSES = 10
 TOLERANCE = 0.02  # of the first loss. The two round to bfloat16 after sums in different orders.
 
 
-def convolutions(given: int, made: int) -> nn.Module:
+def convolutions(given: int, made: int, *, is_volume: bool) -> nn.Module:
+    convolution, norm = (nn.Conv3d, nn.BatchNorm3d) if is_volume else (nn.Conv2d, nn.BatchNorm2d)
     pairs = (given, made), (made, made)
-    return nn.Sequential(
-        *(nn.Sequential(nn.Conv2d(a, b, 3, padding=1), nn.BatchNorm2d(b), nn.ReLU()) for a, b in pairs)
-    )
+    return nn.Sequential(*(nn.Sequential(convolution(a, b, 3, padding=1), norm(b), nn.ReLU()) for a, b in pairs))
 
 
 class UNet(nn.Module):
-    def __init__(self, widths: tuple[int, ...] = (32, 64, 128, 256)) -> None:
+    def __init__(self, mode: str, widths: tuple[int, ...] = (32, 64, 128, 256)) -> None:
         super().__init__()
-        self.down = nn.ModuleList(map(convolutions, (3, *widths), widths))
-        self.up = nn.ModuleList(convolutions(a + b, b) for a, b in zip(widths[:0:-1], widths[-2::-1], strict=True))
-        self.pool, self.upsample, self.head = (
-            nn.MaxPool2d(2),
-            nn.Upsample(scale_factor=2),
-            nn.Conv2d(widths[0], CLASSES, 1),
-        )
+        block = partial(convolutions, is_volume=(is_volume := mode == "trilinear"))
+        self.down = nn.ModuleList(map(block, (3, *widths), widths))
+        self.up = nn.ModuleList(block(a + b, b) for a, b in zip(widths[:0:-1], widths[-2::-1], strict=True))
+        self.pool, self.upsample = (nn.MaxPool3d if is_volume else nn.MaxPool2d)(2), nn.Upsample(None, 2, mode)
+        self.head = (nn.Conv3d if is_volume else nn.Conv2d)(widths[0], CLASSES, 1)
 
     def forward(self, x: Tensor) -> Any:
         skips: list[Tensor] = []
@@ -53,10 +49,19 @@ class UNet(nn.Module):
         return self.head(x)
 
 
-MODELS: dict[str, tuple[Callable[[], nn.Module], int]] = {  # and the side of each one's images
-    "resnetblur50": (partial(timm.create_model, "resnetblur50", num_classes=CLASSES), 224),
-    "U-Net": (UNet, 128),
+class Model(NamedTuple):
+    build: Callable[[], nn.Module]
+    sides: tuple[int, ...]
+    batches: tuple[int, ...]
+
+
+MODELS = {
+    "resnetblur50": Model(partial(timm.create_model, "resnetblur50", num_classes=CLASSES), (224, 224), (8, 128)),
+    "nearest": Model(partial(UNet, "nearest"), (128, 128), (8, 128)),
+    "bilinear": Model(partial(UNet, "bilinear"), (128, 128), (1, 8, 32, 128)),
+    "trilinear": Model(partial(UNet, "trilinear"), (64, 64, 64), (1, 2, 8)),
 }
+MODES = "eager", "compiled"
 
 
 def stepper(model: nn.Module, images: Tensor, mode: str) -> Callable[[], Tensor]:
@@ -77,10 +82,11 @@ def stepper(model: nn.Module, images: Tensor, mode: str) -> Callable[[], Tensor]
 
 def time_row(everyone: Any, alone: Any, name: str, batch: int, mode: str) -> bool:
     try:
-        build, side = MODELS[name]
+        build, sides, _ = MODELS[name]
+        layout = torch.channels_last if len(sides) == 2 else torch.channels_last_3d
         model: Any = build()
-        model.to("cuda", memory_format=torch.channels_last)
-        images = torch.randn(batch, 3, side, side, device="cuda").contiguous(memory_format=torch.channels_last)
+        model.to("cuda", memory_format=layout)
+        images = torch.randn(batch, 3, *sides, device="cuda").contiguous(memory_format=layout)
         steps = [stepper(each, images, mode) for each in (model, convert(copy.deepcopy(model)))]
         losses = torch.tensor([[step().item() for step in steps] for _ in range(3)])
         torch.cuda.empty_cache()
@@ -95,8 +101,12 @@ def time_row(everyone: Any, alone: Any, name: str, batch: int, mode: str) -> boo
     return bool(losses.diff().abs().max() <= TOLERANCE * losses[0, 0])
 
 
-def main(*modes: str) -> None:
-    rows, spawn = list(product(MODELS, (8, 128), modes or ("eager", "compiled"))), multiprocessing.get_context("spawn")
+def main(*chosen: str) -> None:
+    if unknown := set(chosen) - {*MODES, *MODELS}:
+        raise SystemExit(f"{min(unknown)} is not one of {', '.join((*MODES, *MODELS))}")
+    names, modes = ([each for each in known if each in chosen] or list(known) for known in (MODELS, MODES))
+    rows = [(name, batch, mode) for name in names for batch in MODELS[name].batches for mode in modes]
+    spawn = multiprocessing.get_context("spawn")
     print(f"PyTorch {torch.__version__}, timm {timm.__version__}\n| model | batch | mode | ms before | after | ratio |")
     with spawn.Manager() as shared, ProcessPoolExecutor(len(rows), spawn) as pool:
         work = partial(time_row, shared.Barrier(len(rows)), shared.Lock())

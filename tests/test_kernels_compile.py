@@ -11,10 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from pycudaops import Aggregate, GaussianPool, NearestUpsample, RadialMask
+from pycudaops import Aggregate, GaussianPool, NearestUpsample, RadialMask, Resize
 from pycudaops.core.source import KERNEL_FOLDER, header_folders
 from pycudaops.extend import stopwatch
-from pycudaops.layers.resize import Enlarge, Side
 from pycudaops.runtime.compile import cache, compiler, toolkit
 from pycudaops.testing.declarations import all_declarations
 from pycudaops.testing.emulator import LIMITS
@@ -25,9 +24,8 @@ ARCHITECTURES = (75, 80, 90, 100)
 
 def plans_that_no_small_case_reaches():
     pools = GaussianPool(3, 2, layout="NHWC"), GaussianPool(17, 1), GaussianPool(17, 9)
-    for layer in (*pools, NearestUpsample()):
+    for layer in (*pools, NearestUpsample(), Resize(scale=1.5)):
         yield from both_plans(layer, [(2**20, 64, 64, 64)], "float16")
-    yield plan_of(Enlarge(*[Side(96, 2 / 3, False)] * 2, "NCHW"), ((2**20, 64, 64, 64), "float16"))
     yield plan_of(RadialMask(1).op, ((1, 1, 1, 2**32), "float16"), ((1, 1, 2), "float32"))
     yield plan_of(Aggregate(1, pool=False).op, ((1, 1, 2**15, 2**15), "float16"), None)
     yield plan_of(stopwatch._EvictCache(), ((16,), "uint8"))

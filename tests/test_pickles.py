@@ -16,6 +16,7 @@ from pycudaops import (
     MergeMatches,
     NearestUpsample,
     RadialMask,
+    Resize,
     Splat,
     Warp,
 )
@@ -50,6 +51,9 @@ STORED = {
         layout="NHWC",
     ),
     "NearestUpsample-0.1.0": NearestUpsample((2, 3), layout="CHWN"),
+    "Resize-0.3.0": Resize(scale=(0.5, 2, 1.25), mode="cubic", align_corners=True, antialias=True, layout="NDHWC"),
+    "Resize-0.3.0-size": Resize(7, mode="area", layout="NCW"),
+    "GaussianPool-0.3.0": GaussianPool((3, 4, 5), 2, ((1, 0), 2, 1), layout="NCDHW"),
     "GaussianPoolGPU-0.1.0": GaussianPoolGPU(32, 1, 6, 6, 3, 2, 3, 1, 1, 0.5, 0.25, 0),
     "GaussianPoolCPU-0.1.0": GaussianPoolCPU(32, 1, 6, 6, 3, 2, 3, 1, 1, 0.5, 0.25, 0),
 }

@@ -1,13 +1,21 @@
-// Nearest-neighbour upsampling of (outer, rows, columns, inner) images, and its gradient.
+// Nearest-neighbour upsampling of (outer, planes, rows, columns, inner) arrays, and its gradient.
 //
-// Each row of the small side makes SCALE_Y adjacent rows of the big side, so images need no index of their own. A row
-// is `columns * inner` elements long. A thread owns one vector of the result's rows, for ROWS rows of the small side:
-// stores are then whole and adjacent, and several loads are in flight at once.
+// Each row of the small side makes SCALE_Y adjacent rows in each of SCALE_Z planes of the big side, so rows are numbered
+// through the whole array. A row is `columns * inner` elements long. A thread owns one vector of the result's rows, for
+// ROWS rows of the small side: stores are then whole and adjacent, and several loads are in flight at once.
 #include "blend.cuh"
 #include "index.cuh"
 
 using T = ELEMENT;
 using Accumulator = AccumulatorOf<T>;
+
+// Returns the row of the big side that is one of the copies of `row`. A plane of the small side has `plane_rows`.
+__device__ __forceinline__ Index copy_of(Index row, Index copy, const Divisor& plane_rows) {
+    if (SCALE_Z == 1) return row * SCALE_Y + copy;
+    const Index further_planes = divide(row, plane_rows) * (SCALE_Z - 1) + copy / SCALE_Y;
+    return (row + further_planes * Index(plane_rows.value)) * SCALE_Y + copy % SCALE_Y;
+}
+constexpr Index kCopies = Index(SCALE_Z) * SCALE_Y;
 
 #if !BACKWARD
 
@@ -16,7 +24,8 @@ constexpr int kPieces = WIDTH / (PIECE * REPEAT);
 
 // Without BLEND this only copies, and T is an unsigned integer of the elements' size.
 extern "C" __global__ void upsample_forward(const T* __restrict__ small, T* __restrict__ big, Blend<T> blend,
-                                            Index items, Index rows, Index length, Divisor vectors, Divisor inner) {
+                                            Index items, Index rows, Index length, Divisor vectors, Divisor inner,
+                                            Divisor plane_rows) {
     Index item = thread_index();
     if (item >= items) return;
     const Index origin = divmod_in_place(item, vectors) * WIDTH, first_row = item * ROWS;
@@ -41,8 +50,8 @@ extern "C" __global__ void upsample_forward(const T* __restrict__ small, T* __re
         for (int i = 0; i < WIDTH; i++) repeated.at[i] = distinct.at[i / REPEAT];
         const auto bits = reinterpret<Bits<T, WIDTH>>(repeated);
 #pragma unroll 4
-        for (Index copy = 0; copy < SCALE_Y; copy++) {
-            T* const to = big + (((first_row + r) * SCALE_Y + copy) * length * SCALE_X + origin);
+        for (Index copy = 0; copy < kCopies; copy++) {
+            T* const to = big + (copy_of(first_row + r, copy, plane_rows) * length * SCALE_X + origin);
 #if BLEND
             Accumulator values[WIDTH];
             widen<T, WIDTH>(bits, values);
@@ -79,7 +88,8 @@ __device__ __forceinline__ void add_row(const T* from, Index inner, bool wanted,
 }
 
 extern "C" __global__ void upsample_backward(const T* __restrict__ big, T* __restrict__ small, Blend<T> blend,
-                                             Index items, Index rows, Index length, Divisor vectors, Divisor inner) {
+                                             Index items, Index rows, Index length, Divisor vectors, Divisor inner,
+                                             Divisor plane_rows) {
     Index item = thread_index();
     if (item >= items) return;
     const Index origin = divmod_in_place(item, vectors) * WIDTH, first_row = item * ROWS;
@@ -89,11 +99,11 @@ extern "C" __global__ void upsample_backward(const T* __restrict__ big, T* __res
 
     Accumulator sums[ROWS][WIDTH] = {};
 #pragma unroll 4
-    for (Index y = 0; y < SCALE_Y; y++) {
+    for (Index copy = 0; copy < kCopies; copy++) {
 #pragma unroll
         for (int r = 0; r < ROWS; r++)
-            add_row(big + (((first_row + r) * SCALE_Y + y) * length * SCALE_X + source), step, first_row + r < rows,
-                    sums[r]);
+            add_row(big + (copy_of(first_row + r, copy, plane_rows) * length * SCALE_X + source), step,
+                    first_row + r < rows, sums[r]);
     }
 #pragma unroll
     for (int r = 0; r < ROWS; r++)

@@ -31,12 +31,11 @@ class _Blurring(Op):
     def filters(self, sigma_y: float = 1.0, sigma_x: float = 1.0) -> tuple[AxisFilter, AxisFilter]:
         return blur_filter(self.height, sigma_y), blur_filter(self.width, sigma_x)
 
-    def changing_filters(self, p: Planner) -> tuple[AxisFilter, AxisFilter]:
-        down, across = (
+    def changing_filters(self, p: Planner) -> tuple[AxisFilter, ...]:
+        return tuple(
             axis._replace(changing_taps=p.computed(partial(_taps, len(axis.taps)), sigma))
             for axis, sigma in zip(self.filters(), ("sigma_y", "sigma_x"), strict=True)
         )
-        return down, across
 
 
 @dataclass(frozen=True)
@@ -44,13 +43,13 @@ class BlurGradient(_Blurring):
     input_shape: Shape
 
     def infer(self, dy: ArraySpec) -> ArraySpec:
-        return Spread(*self.filters(), self.layout, self.input_shape).infer(dy)
+        return Spread(self.filters(), self.layout, self.input_shape).infer(dy)
 
     def reference(self, dy: Array, *, sigma_y: float, sigma_x: float) -> Array:
-        return Spread(*self.filters(sigma_y, sigma_x), self.layout, self.input_shape).reference(dy)
+        return Spread(self.filters(sigma_y, sigma_x), self.layout, self.input_shape).reference(dy)
 
     def plan(self, p: Planner, dy: Buffer, dx: Buffer) -> None:
-        Spread(*self.changing_filters(p), self.layout, self.input_shape).plan(p, dy, dx)
+        Spread(self.changing_filters(p), self.layout, self.input_shape).plan(p, dy, dx)
 
 
 @dataclass(frozen=True)
@@ -59,10 +58,10 @@ class Blur(_Blurring):
     linear = True
 
     def infer(self, x: ArraySpec) -> ArraySpec:
-        return Pool(*self.filters(), self.layout).infer(x)
+        return Pool(self.filters(), self.layout).infer(x)
 
     def reference(self, x: Array, *, sigma_y: float, sigma_x: float) -> Array:
-        return Pool(*self.filters(sigma_y, sigma_x), self.layout).reference(x)
+        return Pool(self.filters(sigma_y, sigma_x), self.layout).reference(x)
 
     def plan(self, p: Planner, x: Buffer, y: Buffer) -> None:
-        Pool(*self.changing_filters(p), self.layout).plan(p, x, y)
+        Pool(self.changing_filters(p), self.layout).plan(p, x, y)

@@ -4,8 +4,8 @@ from math import comb
 from typing import Any
 
 from pycudaops.extend import Checker, Layer
-from pycudaops.layers.image import ROW_AXIS
-from pycudaops.layers.pooling import Pool, check_padding
+from pycudaops.layers.image import SIDE_AXES
+from pycudaops.layers.pooling import VOLUME_LAYOUTS, Pool, check_padding
 from pycudaops.layers.pooling.reference import AxisFilter
 
 _MAX_SIZE = 1024
@@ -25,14 +25,14 @@ class BlurPool(Layer[Pool]):
         padding: Any = None,
     ) -> None:
         check = Checker(self)
-        self.layout = check.choice("layout", layout, ROW_AXIS)
+        self.layout = check.choice("layout", layout, SIDE_AXES)
         self.filt_size = size = check.integer("filt_size", filt_size, most=_MAX_SIZE)
         self.stride = check.integer("stride", stride)
         self.pad_mode = check.choice("pad_mode", pad_mode, _MODES)
         self.taps = tuple(comb(size - 1, k) / 2 ** (size - 1) for k in range(size))
-        self.padding = None if padding is None else check_padding(check, padding)
+        self.padding = None if padding is None else check_padding(check, layout, padding)
         if self.padding and max(map(max, self.padding)) > _MAX_SIZE:
             raise ValueError(check.complaint("padding", padding, f"at most {_MAX_SIZE}"))
-        both_ends = self.padding or [((size - 1) // 2, size // 2)] * 2
-        down, across = (AxisFilter(self.taps, self.stride, *ends, _MODES[pad_mode]) for ends in both_ends)
-        super().__init__(Pool(down, across, layout))
+        both_ends = self.padding or [((size - 1) // 2, size // 2)] * (len(layout) - 2)
+        filters = tuple(AxisFilter(self.taps, self.stride, *ends, _MODES[pad_mode]) for ends in both_ends)
+        super().__init__(Pool(filters, layout, takes_volumes=layout in VOLUME_LAYOUTS and len(set(both_ends)) == 1))

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from pycudaops.extend import Checker, Layer
-from pycudaops.layers.image import ROW_AXIS
+from pycudaops.layers.image import SIDE_AXES, per_side
 from pycudaops.layers.pooling import Pool, check_padding
 from pycudaops.layers.pooling.reference import PADDING_MODES, AxisFilter
 
@@ -29,31 +29,31 @@ def gaussian_taps(window: int, sigma: float, mean: float, normalize: str | None)
 class GaussianPool(Layer[Pool]):
     """A strided, Gaussian-weighted sum over each window of each channel.
 
-    `window`, `stride` (by default the window), `padding`, `sigma` and `mean` are each one number or a `(y, x)` pair.
-    `padding` may also be `((top, bottom), (left, right))`, each less than the window. `mean` moves the peak from the
-    window's centre, and `sigma=inf` is a box filter. The weights sum to 1 with `normalize="l1"`, their squares do with
-    `"l2"`, and the peak is 1 with None. `padding_mode` is `"zeros"`, `"reflect"` or `"replicate"`.
+    `window`, `stride` (by default the window), `padding`, `sigma` and `mean` are each one number, or one for each side,
+    as in `(y, x)`. A side's `padding` may also be `(before, after)`, each less than the window. `mean` moves the peak
+    from the window's centre, and `sigma=inf` is a box filter. The weights sum to 1 with `normalize="l1"`, their squares
+    do with `"l2"`, and the peak is 1 with None. `padding_mode` is `"zeros"`, `"reflect"` or `"replicate"`.
     """
 
     def __init__(
         self,
-        window: int | tuple[int, int],
-        stride: int | tuple[int, int] | None = None,
-        padding: int | tuple[int, int] | tuple[tuple[int, int], tuple[int, int]] = 0,
+        window: int | tuple[int, ...],
+        stride: int | tuple[int, ...] | None = None,
+        padding: int | tuple[int | tuple[int, int], ...] = 0,
         *,
-        sigma: float | tuple[float, float] = 1.0,
-        mean: float | tuple[float, float] = 0.0,
+        sigma: float | tuple[float, ...] = 1.0,
+        mean: float | tuple[float, ...] = 0.0,
         normalize: str | None = "l1",
         padding_mode: str = "zeros",
         layout: str = "NCHW",
     ) -> None:
         check = Checker(self)
-        self.layout = check.choice("layout", layout, ROW_AXIS)
-        self.window = check.pair("window", window, check.integer)
-        self.stride = self.window if stride is None else check.pair("stride", stride, check.integer)
-        self.padding = check_padding(check, padding)
-        self.sigma = check.pair("sigma", sigma, check.real)
-        self.mean = check.pair("mean", mean, check.real)
+        self.layout = check.choice("layout", layout, SIDE_AXES)
+        self.window = per_side(check, layout, "window", window, check.integer)
+        self.stride = self.window if stride is None else per_side(check, layout, "stride", stride, check.integer)
+        self.padding = check_padding(check, layout, padding)
+        self.sigma = per_side(check, layout, "sigma", sigma, check.real)
+        self.mean = per_side(check, layout, "mean", mean, check.real)
         self.normalize = check.choice("normalize", normalize, ("l1", "l2", None))
         self.padding_mode = check.choice("padding_mode", padding_mode, PADDING_MODES)
         if max(self.window) > MAX_WINDOW:
@@ -65,13 +65,13 @@ class GaussianPool(Layer[Pool]):
         if not all(map(math.isfinite, self.mean)):
             raise ValueError(check.complaint("mean", mean, "finite"))
 
-        down, across = (
+        filters = tuple(
             AxisFilter(
                 gaussian_taps(self.window[i], self.sigma[i], self.mean[i], normalize),
                 self.stride[i],
                 *self.padding[i],
                 padding_mode,
             )
-            for i in range(2)
+            for i in range(len(self.window))
         )
-        super().__init__(Pool(down, across, layout))
+        super().__init__(Pool(filters, layout))

@@ -1,22 +1,53 @@
-"""What the layers of images share. For those that resample, the three layouts all reduce to one shape."""
+"""What the layers of images share. Those that resample also take signals and volumes, and all reduce to one shape."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from pycudaops.core.elements import Array, Shape
-from pycudaops.extend import ArraySpec, Op
+from pycudaops.extend import ArraySpec, Checker, Op
 
-ROW_AXIS = {"NCHW": 2, "NHWC": 1, "CHWN": 1}
-"""For each layout, the axis of the rows. The columns follow it."""
+_T = TypeVar("_T")
+
+SIDE_AXES = {
+    "NCHW": slice(2, 4),
+    "NHWC": slice(1, 3),
+    "CHWN": slice(1, 3),
+    "NCW": slice(2, 3),
+    "NWC": slice(1, 2),
+    "NCDHW": slice(2, 5),
+    "NDHWC": slice(1, 4),
+}
+"""For each layout, the axes that are resampled."""
+
+
+class Volumes(NamedTuple):
+    """The shape that all layouts have, once the axes before and after the sides are merged. A missing side is 1."""
+
+    outer: int
+    planes: int
+    rows: int
+    columns: int
+    inner: int
+
+    @classmethod
+    def of(cls, shape: Shape, layout: str) -> "Volumes":
+        axes = SIDE_AXES[layout]
+        planes, rows, columns = (1, 1, *shape[axes])[-3:]
+        return cls(prod(shape[: axes.start]), planes, rows, columns, prod(shape[axes.stop :]))
+
+    @property
+    def length(self) -> int:
+        """The elements in one row."""
+        return self.columns * self.inner
 
 
 class Images(NamedTuple):
-    """The shape that all layouts have, once the axes on each side of the image are merged."""
+    """The same for kernels that know no depth: a volume's planes are images, and signals are the rows of one image."""
 
     outer: int
     rows: int
@@ -25,8 +56,8 @@ class Images(NamedTuple):
 
     @classmethod
     def of(cls, shape: Shape, layout: str) -> "Images":
-        axis = ROW_AXIS[layout]
-        return cls(prod(shape[:axis]), shape[axis], shape[axis + 1], prod(shape[axis + 2 :]))
+        outer, planes, rows, columns, inner = Volumes.of(shape, layout)
+        return cls(outer * planes, rows, columns, inner) if "H" in layout else cls(1, outer, columns, inner)
 
     @property
     def length(self) -> int:
@@ -68,15 +99,36 @@ class ImageOp(Op):
         return np.moveaxis(images, -1, self.layout.index("C"))
 
 
+def axes_from(layout: str) -> list[int]:
+    """Return the permutation that takes an array in `layout` to PyTorch's order: N, C and then the sides."""
+    return [layout.index(axis) for axis in "NCDHW" if axis in layout]
+
+
+def axes_to(layout: str) -> list[int]:
+    """Return the permutation that takes an array in PyTorch's order to `layout`."""
+    return [axes_from(layout).index(axis) for axis in range(len(layout))]
+
+
+def per_side(check: Checker, layout: str, name: str, value: Any, each: Callable[[str, Any], _T]) -> tuple[_T, ...]:
+    """Return an argument that is one value, or one for each side, as a tuple of those."""
+    sides, items = layout[SIDE_AXES[layout]], value.tolist() if isinstance(value, np.ndarray) else value
+    if not isinstance(items, tuple | list):
+        items = [items] * len(sides)
+    if len(items) != len(sides):
+        rule = ("one value", "one value or a pair", "one value or three")[len(sides) - 1]
+        raise ValueError(check.complaint(name, value, f"{rule}, as the layout is {layout}"))
+    return tuple(each(name, item) for item in items)
+
+
 def sides_of(images: ArraySpec, layout: str) -> Shape:
-    """Return the rows and columns, or raise an error if the array is not 4-D."""
+    """Return the sides, or raise an error if the array does not have the layout's axes."""
     images.require_axes(*layout)
-    return images.shape[ROW_AXIS[layout] :][:2]
+    return images.shape[SIDE_AXES[layout]]
 
 
-def with_sides(shape: Shape, layout: str, rows: int, columns: int) -> Shape:
-    axis = ROW_AXIS[layout]
-    return *shape[:axis], rows, columns, *shape[axis + 2 :]
+def with_sides(shape: Shape, layout: str, *sides: int) -> Shape:
+    axes = SIDE_AXES[layout]
+    return *shape[: axes.start], *sides, *shape[axes.stop :]
 
 
 def infer_copies(x: ArraySpec, result_shape: Callable[[ArraySpec], Shape]) -> ArraySpec:

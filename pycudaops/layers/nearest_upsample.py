@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from math import gcd
+from operator import floordiv, mod, mul
 from typing import Any
 
 import numpy as np
 
 from pycudaops.core.elements import Array, Shape
+from pycudaops.core.errors import arguments_of
 from pycudaops.core.geometry import VECTOR_BYTES
 from pycudaops.extend import (
     ArraySpec,
@@ -22,7 +24,7 @@ from pycudaops.extend import (
     needs_wide_index,
     vector_width,
 )
-from pycudaops.layers.image import ROW_AXIS, Images, infer_copies, infer_gradient, sides_of, with_sides
+from pycudaops.layers.image import SIDE_AXES, Volumes, infer_copies, infer_gradient, per_side, sides_of, with_sides
 
 _THREADS = 512
 _MAX_UNROLLED_SCALE = 16
@@ -32,21 +34,25 @@ _MAX_UNROLLED_SCALE = 16
 class _Upsampling(Op):
     """What both passes share. The small side is the layer's input or its gradient, and the big side is the other."""
 
-    scale: tuple[int, int]
+    scale: tuple[int, ...]
     layout: str
 
     batch_axis = 0
 
     def big_shape(self, small: ArraySpec) -> Shape:
-        rows, columns = sides_of(small, self.layout)
-        return with_sides(small.shape, self.layout, rows * self.scale[0], columns * self.scale[1])
+        return with_sides(small.shape, self.layout, *map(mul, sides_of(small, self.layout), self.scale))
+
+    @property
+    def scale_zyx(self) -> tuple[int, ...]:
+        return (1, 1, *self.scale)[-3:]
 
     def launch(self, p: Planner, small: Buffer, big: Buffer, *, backward: bool, rows: int, **accesses: int) -> None:
         """Each thread writes one vector in each of `rows` of the small side, or in the copies of those rows."""
-        images = Images.of(small.shape, self.layout)
-        vectors = images.length * (1 if backward else self.scale[1]) // accesses["WIDTH"]
-        items = vectors * ceil_div(images.outer * images.rows, rows)
-        macros: dict[str, Any] = {"SCALE_Y": self.scale[0], "SCALE_X": self.scale[1], "ROWS": rows, **accesses}
+        images, (scale_z, scale_y, scale_x) = Volumes.of(small.shape, self.layout), self.scale_zyx
+        vectors = images.length * (1 if backward else scale_x) // accesses["WIDTH"]
+        all_rows = images.outer * images.planes * images.rows
+        items = vectors * ceil_div(all_rows, rows)
+        macros: dict[str, Any] = {"SCALE_Z": scale_z, "SCALE_Y": scale_y, "SCALE_X": scale_x, "ROWS": rows, **accesses}
         code = p.source(
             "pooling/nearest_upsample.cu",
             ELEMENT=small.dtype if backward or p.blends else bits_type(small.dtype),
@@ -64,7 +70,8 @@ class _Upsampling(Op):
             big=big,
             blend=p.blend,
             items=items,
-            rows=images.outer * images.rows,
+            rows=all_rows,
+            plane_rows=divisor(images.rows),
             length=images.length,
             vectors=divisor(vectors),
             inner=divisor(images.inner),
@@ -79,13 +86,14 @@ class SumBlocks(_Upsampling):
         return infer_gradient(dy, self.input_shape, result_shape=self.big_shape)
 
     def reference(self, dy: Array) -> Array:
-        outer, rows, columns, inner = Images.of(self.input_shape, self.layout)
-        blocks = dy.reshape(outer, rows, self.scale[0], columns, self.scale[1], inner)
-        total: Array = blocks.astype(accumulator_type(dy.dtype), copy=False).sum(axis=4).sum(axis=2)
+        outer, planes, rows, columns, inner = Volumes.of(self.input_shape, self.layout)
+        scale_z, scale_y, scale_x = self.scale_zyx
+        blocks = dy.reshape(outer, planes, scale_z, rows, scale_y, columns, scale_x, inner)
+        total: Array = blocks.astype(accumulator_type(dy.dtype), copy=False).sum(axis=6).sum(axis=(2, 4))
         return total.reshape(self.input_shape)
 
     def plan(self, p: Planner, dy: Buffer, dx: Buffer) -> None:
-        images, scale_x = Images.of(dx.shape, self.layout), self.scale[1]
+        images, scale_x = Volumes.of(dx.shape, self.layout), self.scale[-1]
         flat = images.inner == 1 and scale_x <= _MAX_UNROLLED_SCALE
         if flat:  # A thread has the results of one load, so that a warp's loads are adjacent.
             per_load = max(VECTOR_BYTES // dy.itemsize // gcd(scale_x, VECTOR_BYTES), 1)
@@ -108,11 +116,12 @@ class RepeatPixels(_Upsampling):
         return infer_copies(x, result_shape=self.big_shape)
 
     def reference(self, x: Array) -> Array:
-        axis = ROW_AXIS[self.layout]
-        return x.repeat(self.scale[1], axis + 1).repeat(self.scale[0], axis)
+        for axis, scale in reversed(list(enumerate(self.scale, SIDE_AXES[self.layout].start))):
+            x = x.repeat(scale, axis)
+        return x
 
     def plan(self, p: Planner, x: Buffer, y: Buffer) -> None:
-        images, scale_x = Images.of(x.shape, self.layout), self.scale[1]
+        images, scale_x = Volumes.of(x.shape, self.layout), self.scale[-1]
         width = vector_width(x.itemsize, y.alignment, images.length * scale_x)
         if images.inner > 1:
             repeat, piece = 1, vector_width(x.itemsize, x.alignment, width, images.inner)
@@ -126,26 +135,24 @@ class RepeatPixels(_Upsampling):
 class NearestUpsample(Layer[RepeatPixels]):
     """Repeats each pixel: `y[i, j] = x[i // scale_y, j // scale_x]`, which is PyTorch's `nearest-exact`.
 
-    `scale` is a positive whole number or a `(y, x)` pair. Without `alpha` and `beta`, `fprop` only copies, so it also
-    takes integer and bool arrays. `bprop` sums each block, and needs no earlier `fprop`.
+    `scale` is a positive whole number, or one for each side. Without `alpha` and `beta`, `fprop` only copies, so it
+    also takes integer and bool arrays. `bprop` sums each block, and needs no earlier `fprop`.
     """
 
-    def __init__(self, scale: float | tuple[float, float] = 2, *, layout: str = "NCHW") -> None:
+    def __init__(self, scale: float | tuple[float, ...] = 2, *, layout: str = "NCHW") -> None:
         check = Checker(self)
 
         def check_whole(name: str, value: Any) -> int:
             is_whole_float = isinstance(value, float | np.floating) and value.is_integer()
             return check.integer(name, int(value) if is_whole_float else value)
 
-        self.layout = check.choice("layout", layout, ROW_AXIS)
-        self.scale = check.pair("scale", scale, check_whole)
+        self.layout = check.choice("layout", layout, SIDE_AXES)
+        self.scale = per_side(check, layout, "scale", scale, check_whole)
         super().__init__(RepeatPixels(self.scale, layout))
 
     def default_input_shape(self, dy: Any) -> Shape:
-        if len(shape := self.spec_of(dy, "dy").shape) != 4:
-            raise ValueError(f"{type(self).__name__}: dy has shape {shape}, but must be 4-D ({self.layout})")
-        _, rows, columns, _ = Images.of(shape, self.layout)
-        if rows % self.scale[0] or columns % self.scale[1]:
-            rule = f"they must be multiples of {self.scale}"
-            raise ValueError(f"{type(self).__name__}: dy has sides {rows, columns}, but {rule}")
-        return with_sides(shape, self.layout, rows // self.scale[0], columns // self.scale[1])
+        spec = self.spec_of(dy, "dy")
+        with arguments_of(type(self).__name__):
+            if any(map(mod, sides := sides_of(spec, self.layout), self.scale)):
+                raise ValueError(f"dy has sides {sides}, but they must be multiples of {self.scale}")
+        return with_sides(spec.shape, self.layout, *map(floordiv, sides, self.scale))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pycudaops.core.bounded import BoundedCache
-from pycudaops.interop.torch import conversion, replay
+from pycudaops.interop.torch import replay, stand_in
 from pycudaops.runtime.arrays import library_of
 from pycudaops.runtime.arrays.base import ArrayLibrary
 from pycudaops.runtime.arrays.torch import element_type, torch_type
@@ -40,7 +40,7 @@ def card(monkeypatch, gpu_name):
         monkeypatch.setattr(replay, "_places", BoundedCache(limit=1000))
         monkeypatch.setattr(replay, "_current_device", lambda: -1, raising=False)
         monkeypatch.setattr(replay, "_stream_of", lambda device: 0, raising=False)
-        monkeypatch.setattr(conversion, "_is_on_a_card", lambda x: isinstance(x, torch.Tensor))
+        monkeypatch.setattr(stand_in, "is_on_a_card", lambda x: isinstance(x, torch.Tensor))
 
     def empty(shape, strides, dtype):
         found.replayed.append(shape)

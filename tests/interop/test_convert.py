@@ -40,13 +40,16 @@ ORIGINALS = {
     "upsample": lambda: nn.Upsample(scale_factor=3),
     "upsample, exact": lambda: nn.Upsample((30, 31), mode="nearest-exact"),
     "nearest 2d": lambda: nn.UpsamplingNearest2d(scale_factor=(1.7, 2)),
+    "bilinear 2d": lambda: nn.UpsamplingBilinear2d(scale_factor=2),
+    "bicubic": lambda: nn.Upsample((7, 31), mode="bicubic"),
+    "area": lambda: nn.Upsample(scale_factor=0.6, mode="area"),
 }
 
 
 @pytest.fixture
 def device(card, monkeypatch):
     """Every tensor there is large enough for our kernels."""
-    for least in ("_LEAST_UPSAMPLED", "_LEAST_BLURRED", "_LEAST_BLURRED_COMPILED"):
+    for least in ("_LEAST_UPSAMPLED", "_LEAST_INTERPOLATED", "_LEAST_BLURRED", "_LEAST_BLURRED_COMPILED"):
         monkeypatch.setattr(conversion, least, 0)
     return card.device
 
@@ -79,6 +82,17 @@ def test_small_tensors_are_left_to_the_original(name, card):
     module, x = convert(ORIGINALS[name]()).to(card.device), torch.randn(2, 4, 9, 9, device=card.device)
     assert not uses_our_operator(lambda: module(x))
     assert_close(module(x), ORIGINALS[name]().to(card.device)(x))
+
+
+def test_a_small_volume_is_ours_if_its_gradient_must_repeat(card):
+    module = convert(nn.Upsample(scale_factor=2, mode="trilinear"))
+    x = torch.randn(1, 2, 3, 4, 5, device=card.device, requires_grad=True)
+    assert not uses_our_operator(lambda: module(x))
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert uses_our_operator(lambda: module(x).sum().backward())
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def test_a_model_that_was_built_on_meta_is_initialised_by_its_own_methods(device):
@@ -119,7 +133,7 @@ def test_later_changes_have_the_originals_effect(change, device):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", ["timm", "antialiased", "upsample", "nearest 2d"])
+@pytest.mark.parametrize("name", ["timm", "antialiased", "upsample", "nearest 2d", "bilinear 2d"])
 def test_scripts_and_traces_hold_pytorchs_operators_and_take_other_sizes(name, device):
     original = nn.Sequential(ORIGINALS[name]()).to(device)
     model, x, larger = convert(copy.deepcopy(original)), *(torch.randn(2, 4, n, n, device=device) for n in (8, 12))
@@ -145,7 +159,7 @@ def test_what_cannot_be_reproduced_is_left_alone():
     changed.filt.mul_(2)
     patched.forward = torch.neg
     subclass = type("Mine", (nn.Upsample,), {})(scale_factor=2)
-    others = [changed, patched, subclass, nn.Upsample(scale_factor=2, mode="bilinear"), timm_blur(4, 3, 2, "circular")]
+    others = [changed, patched, subclass, timm_blur(4, 3, 2, "circular")]
     others += [antialiased_blur(4, pad_off=-2), antialiased_blur(4, 1)]
     classes = list(map(type, others))
     assert list(map(type, convert(nn.Sequential(*others)))) == classes

@@ -1,7 +1,6 @@
 """The functions that stand in for PyTorch's and torchvision's."""
 
 import importlib.util
-import random
 from functools import cache, partial
 
 import numpy as np
@@ -11,9 +10,16 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from pycudaops.interop import torch as ours
+from pycudaops.interop.torch import stand_in
 from tests.interop.test_torch import Calls
 
 same = partial(assert_close, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.fixture(autouse=True)
+def as_if_on_a_card(monkeypatch):
+    """`interpolate` would leave a CPU tensor to PyTorch."""
+    monkeypatch.setattr(stand_in, "is_on_a_card", lambda x: isinstance(x, torch.Tensor))
 
 
 @cache
@@ -50,46 +56,6 @@ def test_pytorchs_own_samples_of_sorting(name, torch_device):
             dim, descending = (*sample.args, -1)[0], (*sample.args, False, False)[1]
             keywords = {"dim": dim, "descending": descending, **sample.kwargs, "stable": True}
             same(found, getattr(torch, name)(x, **keywords))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
-def test_pytorchs_own_samples_of_interpolate(mode, torch_device):
-    for sample in samples(op_info("nn.functional.interpolate", mode), torch_device):
-        arguments = sample.input, *sample.args
-        same(ours.interpolate(*arguments, **sample.kwargs), functional.interpolate(*arguments, **sample.kwargs))
-
-
-@pytest.mark.slow
-def test_interpolate_picks_pytorchs_pixels(torch_device):
-    dice = random.Random(0)
-    for _ in range(400):
-        sides = dice.randint(1, 90), dice.randint(1, 90)
-        factors = [dice.choice([round(dice.uniform(1, 3), 1), dice.randint(1, 2) + dice.random() / n]) for n in sides]
-        scaling = {"scale_factor": factors, "recompute_scale_factor": dice.choice([None, None, True])}
-        sizing = {"size": [int(side * factor) for side, factor in zip(sides, factors, strict=True)]}
-        keywords = {"mode": dice.choice(["nearest", "nearest-exact"]), **dice.choice([scaling, scaling, sizing])}
-        x = torch.randint(256, (2, dice.choice([3, 4]), *sides), device=torch_device)
-        layout = dice.choice([torch.contiguous_format, torch.channels_last])
-        x = x.to(dice.choice([torch.uint8, torch.float32, torch.float64]), memory_format=layout)
-        assert uses_our_operator(call := partial(ours.interpolate, x, **keywords))
-        expected = functional.interpolate(x, **keywords)
-        assert torch.equal(call(), expected), (x.shape, x.dtype, layout, keywords)
-        assert min(sides) == 1 or call().stride() == expected.stride()
-
-
-@pytest.mark.parametrize(
-    ("shape", "keywords"),
-    [
-        ((1, 2, 6, 6), {"scale_factor": 0.5}),
-        ((1, 2, 6, 6), {"size": (9, 5)}),
-        ((1, 2, 6, 6), {"size": 9, "mode": "bilinear", "align_corners": True}),
-        ((1, 2, 6), {"scale_factor": 2}),
-    ],
-)
-def test_other_interpolation_is_pytorchs(shape, keywords):
-    x = torch.rand(shape)
-    same(ours.interpolate(x, **keywords), functional.interpolate(x, **keywords))
 
 
 def convolved(x, kernel_size, sigma):
@@ -139,6 +105,8 @@ FUNCTIONS = {
     "topk of a view": (lambda module, x: module.topk(x.permute(3, 0, 1, 2), 2, 0).values, torch),
     "interpolate": (lambda module, x: module.interpolate(x, scale_factor=(2, 1.5), mode="nearest-exact"), functional),
     "size": (lambda module, x: module.interpolate(x, size=(x.shape[2] + 1, 9)), functional),
+    "bilinear": (lambda module, x: module.interpolate(x, (2, x.shape[3] + 3), mode="bilinear"), functional),
+    "volume": (lambda module, x: module.interpolate(x[None], scale_factor=1.5, mode="trilinear"), functional),
     "blur": (
         lambda module, x: module.gaussian_blur(x, (3, 5), (0.9, 1.2)),
         type("Vision", (), {"gaussian_blur": convolved}),
@@ -239,21 +207,12 @@ def test_a_new_row_count_in_a_cuda_graph(cuda):
         lambda m, x: m.topk(x, -1),
         lambda m, x: m.topk(x, 1.0),
         lambda m, x: m.topk(x, 1, -5),
-        lambda m, x: m.interpolate(x),
-        lambda m, x: m.interpolate(x, 8, 2),
-        lambda m, x: m.interpolate(x, (8, 8, 8)),
-        lambda m, x: m.interpolate(x, 8.0),
-        lambda m, x: m.interpolate(x, 8, recompute_scale_factor=True),
-        lambda m, x: m.interpolate(x, 8, align_corners=False),
-        lambda m, x: m.interpolate(x, scale_factor=-2),
-        lambda m, x: m.interpolate(x.long(), 8),
-        lambda m, x: m.interpolate(x[:, :0], 8),
     ],
 )
 def test_bad_arguments_raise_what_pytorch_raises(call):
     x = torch.rand(1, 2, 3, 4)
     with pytest.raises(Exception) as theirs:  # noqa: PT011
-        call(functional if "interpolate" in call.__code__.co_names else torch, x)
+        call(torch, x)
     with pytest.raises(theirs.type):
         call(ours, x)
 

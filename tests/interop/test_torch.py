@@ -22,6 +22,9 @@ CASES = {
     "pool CHWN": (nn.GaussianPool(3, 1, mean=0.5, normalize=None, layout="CHWN"), (2, 4, 4, 3), None),
     "blur": (nn.BlurPool(3, 4), (2, 3, 4, 5), None),
     "upsample": (nn.NearestUpsample((2, 3)), (2, 3, 2, 2), None),
+    "resize": (nn.Resize(scale=(1.7, 0.6), mode="cubic", antialias=True), (2, 2, 3, 4), None),
+    "resize volume": (nn.Resize((3, 2, 4), align_corners=True, layout="NCDHW"), (2, 2, 2, 3, 2), None),
+    "blur volume": (nn.BlurPool(), (2, 2, 3, 3, 4), None),
     "sort": (nn.Argsort(), (7,), None),
     "top": (nn.Argsort(2, descending=True), (2, 3, 5), None),
     "top of axis": (nn.Argsort(2, axis=0, index_type="int64"), (4, 3), None),
@@ -32,7 +35,7 @@ CASES = {
     "mask": (nn.RadialMask(1.5, strength=0.7), (2, 2, 3, 4), (2, 2, 2)),
 }
 every_case = pytest.mark.parametrize("name", CASES)
-IMAGES = ["pool", "blur", "upsample"]
+IMAGES = ["pool", "blur", "upsample", "resize", "resize volume", "blur volume"]
 
 
 def make(name, device, dtype=torch.float64, batch=()):
@@ -67,7 +70,7 @@ def test_arguments_are_the_layers(name):
     assert inspect.signature(getattr(nn, name)) == inspect.signature(getattr(pycudaops, name))
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name != "blur"])
+@pytest.mark.parametrize("name", [name for name in CASES if "blur" not in name])
 def test_results_are_the_layers(name, torch_device):
     module, inputs = make(name, torch_device)
     layer = eval(repr(module), vars(pycudaops) | {"inf": np.inf})
@@ -171,7 +174,8 @@ def test_any_strides_and_the_inputs_type_under_autocast(name, torch_device):
 @pytest.mark.parametrize("name", IMAGES)
 def test_channels_last_is_kept_with_no_copy(name, torch_device):
     module, (x,) = make(name, torch_device, torch.float32)
-    last = x.detach().contiguous(memory_format=torch.channels_last).requires_grad_()
+    layout = torch.channels_last if x.ndim == 4 else torch.channels_last_3d
+    last = x.detach().contiguous(memory_format=layout).requires_grad_()
     with Calls() as calls:
         y = module(last)
         (dx,) = torch.autograd.grad(y, last, y)
@@ -181,8 +185,8 @@ def test_channels_last_is_kept_with_no_copy(name, torch_device):
             torch.library.opcheck(operator, (given.detach().requires_grad_(), *others))
     assert module(last).stride() == y.stride()
     assert_close(torch.vmap(module)(last[None])[0], y)
-    assert y.is_contiguous(memory_format=torch.channels_last)
-    assert dx.is_contiguous(memory_format=torch.channels_last)
+    assert y.is_contiguous(memory_format=layout)
+    assert dx.is_contiguous(memory_format=layout)
     assert_close((y, dx), (module(x), torch.autograd.grad(plain := module(x), x, plain)[0]))
     assert module(last).relu_().min() >= 0
 
@@ -201,6 +205,14 @@ def test_blur_pool_is_a_binomial_convolution(size, mode, torch_device):
     padded = functional.pad(x, [(size - 1) // 2, size // 2] * 2, mode)
     expected = functional.conv2d(padded, taps.outer(taps).double().expand(3, 1, -1, -1), stride=2, groups=3)
     assert_close(nn.BlurPool(3, size, pad_mode=mode)(x.to(torch_device)).cpu(), expected)
+
+
+@pytest.mark.parametrize(("padding", "pads"), [(None, [1, 2] * 3), (2, [2] * 6), ((0, 1, (2, 1)), [2, 1, 1, 1, 0, 0])])
+def test_blur_pool_takes_a_volume(padding, pads, torch_device):
+    x, taps = torch.rand(2, 1, 7, 9, 8, dtype=torch.float64), torch.tensor([1, 3, 3, 1]).double() / 8
+    weights = torch.einsum("i,j,k", taps, taps, taps)[None, None]
+    expected = functional.conv3d(functional.pad(x, pads, "reflect"), weights, stride=2)
+    assert_close(nn.BlurPool(filt_size=4, padding=padding)(x.to(torch_device)).cpu(), expected)
 
 
 def test_blur_pool_reflects_again_on_a_tiny_map(torch_device):
@@ -242,7 +254,7 @@ def test_bad_arguments(error, message, call):
         call()
 
 
-@pytest.mark.parametrize(("version", "count"), [("0.1.0", 11), ("0.2.0", 3)])
+@pytest.mark.parametrize(("version", "count"), [("0.1.0", 11), ("0.2.0", 3), ("0.3.0", 1)])
 def test_stored_modules_open(version, count):
     """Never regenerate the files: add new ones."""
     stored = Path(__file__).with_name("stored")

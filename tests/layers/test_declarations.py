@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pycudaops.layers.resize import Side
 from pycudaops.testing.checks.attempts import Checks
 from pycudaops.testing.checks.compare import generator_for
 from pycudaops.testing.declarations import all_declarations
@@ -44,6 +43,6 @@ def test_repr_and_pickle_rebuild_the_layer(layer):
     for case in DECLARATIONS[layer].cases():
         inputs = case.inputs(generator_for(case))
         expected = bits(case.results(inputs))
-        names = {type(case.layer).__name__: type(case.layer), "inf": np.inf, "Side": Side}
+        names = {type(case.layer).__name__: type(case.layer), "inf": np.inf}
         for twin in (pickle.loads(pickle.dumps(case.layer)), eval(repr(case.layer), names)):
             assert bits(replace(case, layer=twin).results(inputs)) == expected

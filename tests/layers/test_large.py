@@ -1,7 +1,5 @@
 """Sizes past 32 bits: for real on a GPU, and everywhere by making small arrays take the same kernels."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -15,11 +13,12 @@ from pycudaops import (
     MergeMatches,
     NearestUpsample,
     RadialMask,
+    Resize,
     Splat,
     Warp,
 )
 from pycudaops.flow import Flow
-from pycudaops.layers import nearest_upsample, radial_mask, resize
+from pycudaops.layers import nearest_upsample, radial_mask
 from pycudaops.layers.aggregate import plan as aggregate_plan
 from pycudaops.layers.pooling import fast, general, wide
 from pycudaops.testing.cases.images import both_passes
@@ -31,7 +30,6 @@ from pycudaops.testing.declarations import radial_mask as masks
 from pycudaops.testing.declarations.argsort import scatter_case, sort_case
 from pycudaops.testing.declarations.correlation import correlation_case
 from pycudaops.testing.declarations.correlation_lookup import lookup_case
-from pycudaops.testing.declarations.resize import passes as enlarging_passes
 from pycudaops.testing.declarations.splat import splat_case
 from pycudaops.testing.declarations.warp import warp_case
 
@@ -55,12 +53,11 @@ def test_wide_indices(monkeypatch, gpu_name, layer):
         assert run_case(case, emulate=gpu_name is None) <= 1
 
 
-def test_wide_windows_and_enlarging_with_wide_indices(monkeypatch, gpu_name):
-    for module in (wide, resize):
-        monkeypatch.setattr(module, "needs_wide_index", lambda *counts: True)
+def test_wide_windows_with_wide_indices(monkeypatch, gpu_name):
+    monkeypatch.setattr(wide, "needs_wide_index", lambda *counts: True)
     monkeypatch.setattr(wide, "supports", lambda problem: True)
     blur = GaussianPool(17, 1, 8, padding_mode="reflect", layout="NHWC")
-    for case in (*both_passes(blur, (2, 16, 19, 21)), *enlarging_passes((2, 3, 9, 11), (1.5, 1.7))):
+    for case in both_passes(blur, (2, 16, 19, 21)):
         assert run_case(case, emulate=gpu_name is None) <= 1
 
 
@@ -104,7 +101,8 @@ def test_more_than_two_to_the_32_elements(gpu):
         *both_passes(GaussianPool(17, 9, 8), (7, 33, 250, 251), "float16"),
         *both_passes(GaussianPool(19, 1, 9, padding_mode="reflect"), (3, 11, 250, 251), "float16"),
         *both_passes(NearestUpsample(), (7, 33, 125, 126), "float16"),
-        *enlarging_passes((3, 11, 125, 126), (1.5, 1.7), "float16"),
+        *both_passes(Resize(scale=(1.5, 1.7)), (3, 11, 125, 126), "float16"),
+        *both_passes(Resize(scale=(2, 0.1, 0.1), layout="NDHWC"), (3, 8, 9, 70, 71), "float16"),
         *(warp_case(Warp(), method, (3, 11, 250, 251), "float16") for method in ("fprop", "bprop")),
     ]
     for method in ("fprop", "bprop"):
@@ -120,10 +118,7 @@ def test_more_than_two_to_the_32_elements(gpu):
         expected = case.results(inputs)
         repeats = 2**32 // max(array.size for array in (*inputs, *expected)) + 2
         outs = [gpu.allocate((repeats * len(result), *result.shape[1:]), result.dtype) for result in expected]
-        large = case
-        if isinstance(case.layer, resize.SumCopies):  # A bare op holds the shape that a layer would take from `out`.
-            large = replace(case, layer=replace(case.layer, input_shape=outs[0].shape))
-        large.bind([gpu.upload(data, repeats) for data in inputs], outs, without="input_shape")()
+        case.bind([gpu.upload(data, repeats) for data in inputs], outs, without="input_shape")()
         for period in (0, repeats // 2, repeats - 2, repeats - 1):
             for i, result in enumerate(expected):
                 assert compare(gpu.download(gpu.window(outs[i], period * result.size, result.shape)), result) <= 1, case

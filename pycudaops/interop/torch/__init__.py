@@ -25,6 +25,7 @@ CorrelationLookup = _built_in(pycudaops.CorrelationLookup)
 GaussianPool = _built_in(pycudaops.GaussianPool)
 NearestUpsample = _built_in(pycudaops.NearestUpsample)
 RadialMask = _built_in(pycudaops.RadialMask)
+Resize = _built_in(pycudaops.Resize)
 Warp = _built_in(pycudaops.Warp)
 
 __all__ = ["argsort", "convert", "gaussian_blur", "interpolate", "module_for", "softsplat", "sort"]

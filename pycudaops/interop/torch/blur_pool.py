@@ -14,9 +14,9 @@ from pycudaops.layers import blur_pool
 class BlurPool(LayerModule):
     """The anti-aliased downsampling of antialiased-cnns and timm: a binomial blur, and then a stride.
 
-    `padding` is given as `GaussianPool`'s is, and is by default `(filt_size - 1) // 2` before and `filt_size // 2`
-    after. Any number of channels works: `channels` is only compared with a checkpoint's `filt`, which may be present if
-    it holds this filter. timm's models pass `device` and `dtype`, which have no effect.
+    It takes images or volumes. `padding` is given as `GaussianPool`'s is, and is by default `(filt_size - 1) // 2`
+    before and `filt_size // 2` after. Any number of channels works: `channels` is only compared with a checkpoint's
+    `filt`, which may be present if it holds this filter. timm's models pass `device` and `dtype`, which have no effect.
     """
 
     __module__ = "pycudaops.interop.torch"  # Pickles name it there.
@@ -38,7 +38,8 @@ class BlurPool(LayerModule):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
-        super().__init__(blur_pool.BlurPool(filt_size, stride, pad_mode, padding=padding))
+        layout = "NCDHW" if isinstance(padding, tuple | list) and len(padding) == 3 else "NCHW"
+        super().__init__(blur_pool.BlurPool(filt_size, stride, pad_mode, layout, padding=padding))
         self.channels = None if channels is None else Checker(self).integer("channels", channels)
 
     def forward(self, x: Tensor) -> Tensor:

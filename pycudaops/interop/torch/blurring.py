@@ -32,7 +32,7 @@ def _blur_op(small: Sides, big: Sides, layout: str, height: int, width: int) -> 
 
 
 def _stored_op(small: Sides, big: Sides, layout: str, width: int, height: int, sigma_x: float, sigma_y: float) -> Pool:
-    return Pool(blur_filter(height, sigma_y), blur_filter(width, sigma_x), layout)
+    return Pool((blur_filter(height, sigma_y), blur_filter(width, sigma_x)), layout)
 
 
 _blur = Binding("blur", _NAME, Blur, ImageSettings(_NAME, "int height, int width", _blur_op)).forward

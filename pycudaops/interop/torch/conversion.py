@@ -9,6 +9,8 @@ The sizes below which a call is left alone were fitted on an H100: there, its ti
 
 from contextlib import suppress
 from functools import cache
+from math import prod
+from operator import mod
 from types import FunctionType
 from typing import Any, ClassVar, TypeVar
 
@@ -17,9 +19,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pycudaops.interop.torch import stand_in
 from pycudaops.interop.torch.blur_pool import BlurPool
 from pycudaops.interop.torch.correlating import CorrBlock, sample_as
-from pycudaops.interop.torch.interpolation import NEAREST_MODES, interpolate, result_sides
+from pycudaops.interop.torch.interpolation import interpolate, result_sides
 from pycudaops.interop.torch.stand_in import (
     FLOAT_TYPES,
     as_convolution_would,
@@ -27,10 +30,12 @@ from pycudaops.interop.torch.stand_in import (
     is_ours,
     is_recorded_for_any_size,
 )
+from pycudaops.layers.resize import NEAREST_MODES
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
-_LEAST_UPSAMPLED = 2**24  # elements of the result
+_LEAST_UPSAMPLED = 2**24  # elements of the result, in a nearest mode
+_LEAST_INTERPOLATED = 2**23  # and in any other
 _LEAST_BLURRED = 2**21  # elements of the input
 # The compiler fuses the padding, and calls an operator of ours more slowly than its own.
 _LEAST_BLURRED_COMPILED = 2**24
@@ -39,12 +44,8 @@ _WIDEST_LOOKUP = 10  # radius. Every card's shared memory holds it, in every typ
 _PADDING_LAYERS = {nn.ReflectionPad2d: "reflect", nn.ReplicationPad2d: "replicate", nn.ZeroPad2d: "constant"}
 
 
-def _is_on_a_card(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.is_cuda
-
-
-def _may_gain(x: Any) -> bool:
-    return _is_on_a_card(x) and x.ndim == 4 and not is_recorded_for_any_size(x)
+def _may_gain(x: Any, ranks: tuple[int, ...] = (4,)) -> bool:
+    return stand_in.is_on_a_card(x) and x.ndim in ranks and not is_recorded_for_any_size(x)
 
 
 class _Converted(nn.Module):
@@ -64,27 +65,33 @@ class _Converted(nn.Module):
         return state
 
 
-class _NearestUpsampling(_Converted):
+class _Upsampling(_Converted):
     """PyTorch's compiler fuses its own operator with the next one, so there that is used."""
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript leaves out only a branch of this form)
             if self._gains(input):
-                return self._enlarge(input)
+                return self._resize(input)
         return self._original_forward(input)  # type: ignore[no-any-return]
 
-    def _enlarge(self: Any, x: Tensor) -> Tensor:
+    def _resize(self: Any, x: Tensor) -> Tensor:
         return interpolate(x, self.size, self.scale_factor, self.mode, self.align_corners, self.recompute_scale_factor)
 
     def _gains(self: Any, x: Tensor) -> bool:
-        if torch.compiler.is_compiling() or not _may_gain(x):
+        if torch.compiler.is_compiling() or not _may_gain(x, ranks=(3, 4, 5)):
             return False
         sides = result_sides(x, self.size, self.scale_factor)
-        if sides is None or x.shape[0] * x.shape[1] * sides[0] * sides[1] < max(_LEAST_UPSAMPLED, 1):
+        if sides is None or not x.numel():
             return False
-        # At a factor that is not whole, PyTorch's gradient can differ from the true one, and a model's must not change.
-        has_whole_sides = sides[0] % x.shape[2] == sides[1] % x.shape[3] == 0
-        return bool(has_whole_sides and np.all(np.mod(self.scale_factor or 1, 1) == 0)) or not x.requires_grad
+        is_nearest, has_gradient = self.mode in NEAREST_MODES, x.requires_grad and torch.is_grad_enabled()
+        # PyTorch's gradients of the other modes do not repeat, so it then takes a slow route, or raises an error.
+        if has_gradient and not is_nearest and torch.are_deterministic_algorithms_enabled():
+            return True
+        if x.shape[0] * x.shape[1] * prod(sides) < (_LEAST_UPSAMPLED if is_nearest else _LEAST_INTERPOLATED):
+            return False
+        # At a factor that is not whole, PyTorch's nearest gradient can differ from the true one. A model's must not change.
+        is_whole = not any(map(mod, sides, x.shape[2:])) and np.all(np.mod(self.scale_factor or 1, 1) == 0)
+        return bool(is_whole) or not (is_nearest and has_gradient)
 
 
 class _Replacement:
@@ -226,8 +233,9 @@ class _LookingUp(_Converted):
 
 # By the library and the name of the original's class. A subclass of it may compute something else.
 _CONVERSIONS: dict[tuple[str, str], type[_Converted]] = {
-    ("torch", "Upsample"): _NearestUpsampling,
-    ("torch", "UpsamplingNearest2d"): _NearestUpsampling,
+    ("torch", "Upsample"): _Upsampling,
+    ("torch", "UpsamplingNearest2d"): _Upsampling,
+    ("torch", "UpsamplingBilinear2d"): _Upsampling,
     ("timm", "BlurPool2d"): _TimmBlurring,
     ("antialiased_cnns", "BlurPool"): _AntialiasedBlurring,
     ("torchvision", "CorrBlock"): _LookingUp,
@@ -257,7 +265,7 @@ def restore_converted(original: Any) -> Any:
 def convert(model: _Model) -> _Model:
     """Have some of the modules of `model` run our kernels, and return it.
 
-    Those are nearest `nn.Upsample`, timm's and antialiased-cnns' blur pools, torchvision's `CorrBlock`, and
+    Those are `nn.Upsample`, timm's and antialiased-cnns' blur pools, torchvision's `CorrBlock`, and
     `SpatialCorrelationSampler`. Outputs, gradients, attributes and checkpoints stay the same.
     """
     if not isinstance(model, nn.Module):
@@ -265,11 +273,7 @@ def convert(model: _Model) -> _Model:
     for module in model.modules():
         original: Any = type(module)
         conversion = _CONVERSIONS.get(_origin(original))
-        if (
-            conversion is None
-            or not vars(module).keys().isdisjoint(conversion._replaces)
-            or (conversion is _NearestUpsampling and module.mode not in NEAREST_MODES)
-        ):
+        if conversion is None or not vars(module).keys().isdisjoint(conversion._replaces):
             continue
         module.__class__ = _converted_class(original)
         if isinstance(module, _Blurring) and module._ours() is None:

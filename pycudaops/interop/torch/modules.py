@@ -71,6 +71,7 @@ class LayerModule(Hyperparameters, torch.nn.Module):
     _layer_class: ClassVar[Any]
     _binding: ClassVar[LayerBinding]
     _is_users: ClassVar[bool] = False
+    layout: str
     _settings: str
     _channels_last_settings: str
 
@@ -86,7 +87,7 @@ class LayerModule(Hyperparameters, torch.nn.Module):
         super().__init__()
         vars(self).update(hyperparameters_of(layer), _settings=_as_json(layer))
         if self._binding.adapts_layout:
-            self._channels_last_settings = _as_json(layer, layout=CHANNELS_LAST)
+            self._channels_last_settings = _as_json(layer, layout=CHANNELS_LAST.get(self.layout, self.layout))
         if self._is_users:
             self._binding.forget()  # so that an edit to its kernels takes effect, as for a new layer
 
@@ -107,7 +108,7 @@ class LayerModule(Hyperparameters, torch.nn.Module):
             by_place = dict(zip(binding.of_one_type, promoted))  # noqa: B905 (PyTorch 2.6 cannot compile `strict`)
             arguments = tuple(by_place.get(place, given) for place, given in enumerate(arguments))
         x, settings = arguments[0], self._settings
-        if binding.adapts_layout and isinstance(x, Tensor) and is_channels_last(x) and self.layout == "NCHW":
+        if binding.adapts_layout and isinstance(x, Tensor) and is_channels_last(x) and self.layout in CHANNELS_LAST:
             settings = self._channels_last_settings
         results, count = binding.forward(*arguments, settings), binding.result_count
         # A tracer's proxy is no tuple.

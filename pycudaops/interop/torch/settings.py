@@ -14,15 +14,18 @@ from pycudaops.extend.derivatives import Unwanted, gradient_of
 from pycudaops.layers.image import with_sides
 
 Settings = tuple[Any, ...]
-Sides = tuple[int, int]
+Sides = tuple[int, ...]
 
-NHWC = 0, 2, 3, 1
-"""The axes of PyTorch's NCHW, in that order."""
+CHANNELS_LAST = {"NCHW": "channels_last", "NCDHW": "channels_last_3d"}
+"""Each may be the `layout` in a layer's settings. Its op then runs as NHWC or NDHWC, on tensors in PyTorch's order."""
 
-CHANNELS_LAST = "channels_last"
-"""A `layout` in a layer's settings: its op runs as NHWC, on tensors whose axes are in the order NCHW."""
+_PLANNED_LAYOUTS = {"channels_last": "NHWC", "channels_last_3d": "NDHWC"}
 
 _UNWANTED = "unwanted results"  # No hyperparameter can have this name.
+
+
+def channels_to_end(shape: Shape) -> Shape:
+    return (shape[0], *shape[2:], shape[1]) if len(shape) > 1 else shape
 
 
 class Request(NamedTuple):
@@ -91,8 +94,8 @@ class LayerSettings(SettingsFormat):
     def _parse(self, text: str) -> tuple[Any, Request]:
         hyperparameters = {name: _tuples_for_lists(value) for name, value in json.loads(text).items()}
         unwanted = hyperparameters.pop(_UNWANTED, ())
-        if is_channels_last := self._adapts_layout and hyperparameters["layout"] == CHANNELS_LAST:
-            hyperparameters["layout"] = "NHWC"
+        if is_channels_last := self._adapts_layout and hyperparameters["layout"] in _PLANNED_LAYOUTS:
+            hyperparameters["layout"] = _PLANNED_LAYOUTS[hyperparameters["layout"]]
         layer = self._layer_class(**hyperparameters)
         request = Request(layer.op, Owner(self._owner), is_channels_last, unwanted=unwanted)
         return self._read.keep(text, (layer, request))
@@ -113,31 +116,33 @@ class LayerSettings(SettingsFormat):
 class ImageSettings(SettingsFormat):
     """For a linear map of images whose parameters come with each call, as those of a function do.
 
-    The settings are the result's rows and columns, whether channels are last in memory, whether this is the map's
-    gradient, and the `parameters`. `make_op(small, big, layout, *parameters)` gives the map from the sides `small` to
-    the sides `big`.
+    The settings are the result's `sides`, whether channels are last in memory, whether this is the map's gradient, and
+    the `parameters`. A tensor with fewer sides has the last of those. `make_op(given, made, layout, *parameters)` gives
+    the map from the sides `given` to the sides `made`.
     """
 
     backward_schema = None
 
-    def __init__(self, owner: str, parameters: str, make_op: Callable[..., Op]) -> None:
-        self.forward_schema = f"SymInt rows, SymInt columns, bool channels_last, bool adjoint, {parameters}"
-        self._owner, self._make_op = Owner(owner), make_op
+    def __init__(
+        self, owner: str, parameters: str, make_op: Callable[..., Op], sides: tuple[str, ...] = ("rows", "columns")
+    ) -> None:
+        sizes = ", ".join(f"SymInt {side}" for side in sides)
+        self.forward_schema = f"{sizes}, bool channels_last, bool adjoint, {parameters}"
+        self._owner, self._make_op, self._side_count = Owner(owner), make_op, len(sides)
 
     def read_forward(self, settings: Settings, shape: Shape) -> Request:
-        rows, columns, is_channels_last, is_adjoint, *parameters = settings
-        layout = "NHWC" if is_channels_last else "NCHW"
+        is_channels_last, is_adjoint, *parameters = settings[self._side_count :]
+        count = min(max(len(shape) - 2, 1), self._side_count)  # The op refuses a shape that has another number.
+        sides, letters = settings[self._side_count - count : self._side_count], "DHW"[-count:]
+        layout = f"N{letters}C" if is_channels_last else f"NC{letters}"
         if not is_adjoint:
-            return Request(
-                self._make_op(shape[2:], (rows, columns), layout, *parameters), self._owner, is_channels_last
-            )
-        as_planned = tuple(shape[axis] for axis in NHWC) if is_channels_last else shape
-        forward = self._make_op((rows, columns), shape[2:], layout, *parameters)
-        return Request(
-            gradient_of(forward, with_sides(as_planned, layout, rows, columns)), self._owner, is_channels_last
-        )
+            return Request(self._make_op(shape[2:], sides, layout, *parameters), self._owner, is_channels_last)
+        input_shape = with_sides(channels_to_end(shape) if is_channels_last else shape, layout, *sides)
+        forward = self._make_op(sides, shape[2:], layout, *parameters)
+        return Request(gradient_of(forward, input_shape), self._owner, is_channels_last)
 
     def to_backward(self, settings: Settings, shape: Shape, unwanted: Unwanted = ()) -> Settings:
-        return shape[2], shape[3], settings[2], not settings[3], *settings[4:]
+        count = self._side_count
+        return *(1, 1, *shape[2:])[-count:], settings[count], not settings[count + 1], *settings[count + 2 :]
 
     to_forward = to_backward

@@ -28,6 +28,10 @@ def is_ours(x: Any, types: set[torch.dtype]) -> bool:
     return bool((x.is_cuda or x.is_cpu) and x.layout == torch.strided and not x.is_nested)
 
 
+def is_on_a_card(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.is_cuda
+
+
 def is_recorded_for_any_size(x: Tensor) -> bool:
     """Whether this call goes into a program that may later run on other sizes than those of `x`.
 

@@ -58,3 +58,6 @@ class AxisFilter(NamedTuple):
         """Return the view of `padded` that lies under one tap of every window."""
         positions = slice(tap, tap + (windows - 1) * self.stride + 1, self.stride)
         return padded[(*[slice(None)] * axis, positions)]
+
+
+UNFILTERED = AxisFilter(taps=(1.0,), stride=1, before=0, after=0, mode="zeros")

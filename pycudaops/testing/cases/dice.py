@@ -5,7 +5,7 @@ from random import Random
 from typing import Any
 
 from pycudaops.core.elements import FLOAT_TYPES, Shape
-from pycudaops.layers.image import ROW_AXIS
+from pycudaops.layers.image import SIDE_AXES
 
 
 class Dice(Random):
@@ -35,7 +35,12 @@ class Dice(Random):
         return self.choice(("fprop", "bprop"))
 
     def layout(self) -> str:
-        return self.choice(list(ROW_AXIS))
+        return self.choice(list(SIDE_AXES))
+
+    def image_shape(self, layout: str, *most_nchw: int, elements: int = 200_000) -> Shape:
+        """Return N, C and the layout's sides. A volume's depth has the limit of the rows."""
+        count, channels, rows, columns = most_nchw
+        return self.shape(count, channels, *[rows] * (len(layout) - 3), columns, elements=elements)
 
     def volume(self) -> Shape:
         return self.shape(12, 40, 100, 2600)

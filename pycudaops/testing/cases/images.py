@@ -8,11 +8,12 @@ import numpy as np
 from pycudaops.core.elements import Array, Shape
 from pycudaops.extend import ArraySpec, Benchmark, Case, random_array
 from pycudaops.extend.declarations import Peer
+from pycudaops.layers.image import axes_to
 from pycudaops.testing.cases.dice import Dice
 
 
 def in_layout(layout: str, nchw: Shape) -> Shape:
-    return tuple(nchw["NCHW".index(axis)] for axis in layout)
+    return tuple(nchw[axis] for axis in axes_to(layout))
 
 
 def image_case(
@@ -47,9 +48,9 @@ def both_passes(layer: Any, nchw: Shape, dtype: str = "float32", **options: Any)
 def image_benchmarks(
     layer: Any, label: str, nchw: Shape, dtype: str, peers: Callable[[str], Mapping[str, Peer]]
 ) -> Iterator[Benchmark]:
-    """Return the rows for both passes. The first axis repeats in twos, which keeps the NumPy check short."""
+    """Return the rows for both passes. The first axis repeats in twos or ones, which keeps the NumPy check short."""
     first, *rest = in_layout(layer.layout, nchw)
-    period = 2 - first % 2
+    period = 2 if first % 4 == 0 else 1
     for method in ("fprop", "bprop"):
         case = image_case(layer, method, (period, *rest), dtype)
         yield Benchmark(f"{label} {dtype} {layer.layout} {method}", case, first // period, peers(method))

@@ -81,6 +81,15 @@ def cases() -> Iterator[Case]:
     yield from both_passes(wide(17, 9, 8, layout="NHWC"), (2, 3, 20, 23), "float16", alpha=0.5, beta=2.0)
     yield from both_passes(wide(2, (10**12, 40), layout="CHWN"), (2, 3, 5, 90), "bfloat16", special=(nan,))
 
+    # Signals, and volumes, whose depth takes a second pass unless it is left as it is.
+    lopsided = partial(GaussianPool, sigma=1.4, mean=0.3)
+    yield from both_passes(lopsided(5, 2, 2, padding_mode="reflect", layout="NCW"), (2, 3, 41))
+    yield from both_passes(lopsided(19, 1, 9, layout="NWC"), (3, 8, 50), "float16")
+    layer = lopsided((4, 3, 3), 2, ((1, 2), 1, 1), padding_mode="replicate", layout="NCDHW")
+    yield from both_passes(layer, (2, 3, 9, 11, 16), "float16", alpha=0.7, beta=-0.3)
+    yield from both_passes(lopsided((3, 2, 2), 1, 1, layout="NDHWC"), (1, 2, 5, 4, 4), special=(nan,))
+    yield from both_passes(lopsided((1, 3, 3), layout="NCDHW"), (1, 2, 3, 7, 7))
+
     # Nothing to read, or nothing to write.
     yield from both_passes(_pool(3, 2, 2), (1, 2, 0, 5))
     yield from both_passes(_pool(3, 2), (0, 2, 5, 5))
@@ -88,8 +97,10 @@ def cases() -> Iterator[Case]:
 
 def random_case(seed: int) -> Case:
     dice = Dice(seed)
-    window: Any = [dice.choice((1, 2, 3, 3, 4, 5, 6, 7, 9, 18, 33)) for _ in "yx"]
-    stride: Any = [dice.size(5) for _ in "yx"]
+    layout = dice.layout()
+    windows = (1, 2, 3, 3, 4, 5, 6, 7, 9, 18, 33)
+    window: Any = [dice.choice(windows[:-1] if "D" in layout else windows) for _ in layout[2:]]
+    stride: Any = [dice.size(5) for _ in window]
     padding: Any = [(dice.randrange(size), dice.randrange(size)) for size in window]
     layer = GaussianPool(
         window,
@@ -99,9 +110,9 @@ def random_case(seed: int) -> Case:
         mean=dice.uniform(-1, 1),
         normalize=dice.choice(("l1", "l2", None)),
         padding_mode=dice.choice(("zeros", "reflect", "replicate")),
-        layout=dice.layout(),
+        layout=layout,
     )
-    count, channels, *sides = dice.shape(40, 70, 150, 600)
+    count, channels, *sides = dice.image_shape(layout, 40, 70, 150, 600)
     least = (size - sum(ends) for size, ends in zip(window, padding, strict=True))
     return random_image_case(dice, layer, (count, channels, *map(max, sides, least)))
 
@@ -113,7 +124,7 @@ def _zeros(*shape: int, dtype: str = "float32") -> Any:
 BAD_CALLS = [
     BadCall(ValueError, "window is 0, but must be at least 1", lambda _: GaussianPool(0)),
     BadCall(TypeError, "window is 2.5, but must be an integer", lambda _: _pool(2.5)),  # type: ignore[arg-type]
-    BadCall(ValueError, "window .* one value or a pair", lambda _: _pool((3, 3, 3))),  # type: ignore[arg-type]
+    BadCall(ValueError, "window .* one value or a pair", lambda _: _pool((3, 3, 3))),
     BadCall(ValueError, "window .* at most 1048576", lambda _: GaussianPool(10**12)),
     BadCall(ValueError, "stride is -1", lambda _: GaussianPool(3, (1, -1))),
     BadCall(ValueError, "padding .* less than the window", lambda _: GaussianPool(3, 1, ((0, 3), (0, 0)))),
@@ -186,6 +197,10 @@ def benchmarks() -> Iterator[Benchmark]:
                 layer = GaussianPool(window, stride, layout=layout)
                 label = f"{'x'.join(map(str, nchw))} {window}/{stride}"
                 yield from image_benchmarks(layer, label, nchw, dtype, partial(_peers, layer, nchw))
+    for dtype in ("float32", "float16"):
+        for layout in ("NCDHW", "NDHWC"):
+            blur = GaussianPool(7, 1, 3, layout=layout)
+            yield from image_benchmarks(blur, "2x32x80x96x112 7/1", (2, 32, 80, 96, 112), dtype, lambda _: {})
 
 
 DECLARATION = Declaration(

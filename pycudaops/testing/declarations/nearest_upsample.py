@@ -35,6 +35,9 @@ def cases() -> Iterator[Case]:
     yield from _passes(1, "NCHW", (1, 2, 3, 8))
     yield from _passes(2, "NCHW", (1, 2, 4, 16), offsets=(1, 2))
     yield from _passes(2, "NHWC", (1, 8, 4, 4), "float16", offsets=(2, 1))
+    yield from _passes((2, 3, 2), "NCDHW", (2, 3, 4, 5, 7), "float16")
+    yield from _passes((3, 1, 2), "NDHWC", (2, 8, 3, 2, 5))
+    yield from _passes(2, "NCW", (2, 3, 40))
     yield from _passes(2, "NCHW", (65536, 1, 1, 1))
     yield from _passes(2, "NCHW", (1, 1, 65536, 1))
     yield from _passes(2, "NCHW", (2, 0, 3, 3))
@@ -49,8 +52,9 @@ def cases() -> Iterator[Case]:
 
 def random_case(seed: int) -> Case:
     dice = Dice(seed)
-    layer = NearestUpsample((dice.size(4), dice.size(5)), layout=dice.layout())
-    return random_image_case(dice, layer, dice.shape(40, 70, 60, 300, elements=30_000))
+    layout = dice.layout()
+    layer = NearestUpsample(tuple(dice.size(5) for _ in layout[2:]), layout=layout)
+    return random_image_case(dice, layer, dice.image_shape(layout, 40, 70, 60, 300, elements=30_000))
 
 
 _MASK = np.zeros((1, 1, 2, 2), np.uint8)

@@ -1,79 +1,132 @@
-"""The cases and benchmarks of the enlargement behind `interpolate`."""
+"""Resize's cases, bad calls and benchmarks."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
+from math import inf, nan, prod
 from typing import Any
 
+import numpy as np
+
 from pycudaops.core.elements import Shape
-from pycudaops.extend import Benchmark, Case, Declaration, random_array
-from pycudaops.layers.image import with_sides
-from pycudaops.layers.resize import Enlarge, Side, SumCopies
+from pycudaops.extend import BadCall, Benchmark, Case, Declaration
+from pycudaops.extend.declarations import Peer
+from pycudaops.layers.image import axes_from
+from pycudaops.layers.resize import MODES, SMOOTH_MODES, Resize, pytorchs_mode
 from pycudaops.testing.cases.dice import Dice
-from pycudaops.testing.cases.images import in_layout
+from pycudaops.testing.cases.images import both_passes, image_benchmarks, image_case, in_layout, random_image_case
 from pycudaops.testing.timing.peers import in_nchw
 
 
-def passes(
-    nchw: Shape,
-    factors: tuple[float, float],
-    dtype: str = "float32",
-    layout: str = "NCHW",
-    offsets: tuple[int, int] = (0, 0),
-    centred: bool = False,
-    precision: str = "float32",
-) -> list[Case]:
-    """Return the forward pass, and for a floating type the backward one."""
-    down, across = (Side(int(n * f), 1 / f, centred, precision) for n, f in zip(nchw[2:], factors, strict=True))
-    small = in_layout(layout, nchw)
-
-    def case(op: Any, shape: Shape, exact: bool) -> Case:
-        description = f"{dtype}{list(shape)}"
-        return Case(op, "__call__", description, lambda rng: [random_array(rng, shape, dtype)], {}, offsets, exact)
-
-    forward = case(Enlarge(down, across, layout), small, exact=True)
-    backward = case(SumCopies(down, across, layout, small), with_sides(small, layout, down.big, across.big), False)
-    return [forward, backward] if "float" in dtype else [forward]
-
-
 def cases() -> Iterator[Case]:
-    yield from passes((2, 3, 37, 41), (1.5, 1.7))
-    yield from passes((3, 5, 9, 101), (2.6, 1.01), "float16", centred=True)
-    yield from passes((2, 16, 11, 7), (1.0, 3.3), "bfloat16", "NHWC")
-    yield from passes((1, 7, 5, 6), (11.5, 9.9), "float64", "NHWC", offsets=(1, 1), precision="float64")
-    yield from passes((2, 3, 21, 33), (1.3, 2.25), "uint8", "NHWC", centred=True)
-    yield from passes((5, 1, 3, 2), (1.4, 1.6), "uint8")
-    yield from passes((2, 3, 8, 8), (2.0, 2.0))
-    yield from passes((1, 3, 21, 32), (1.5, 1.5), "uint8", "NHWC")
-    # These are large enough for a thread of the gradient to take several images.
-    yield passes((2, 4, 350, 379), (1.1, 1.2), "float16")[1]
-    yield passes((1, 3, 601, 583), (1.3, 1.0), "bfloat16")[1]
+    # Each pair runs both orders of the filters. The sides give whole vectors or none, and one tile or several.
+    yield from both_passes(Resize(scale=2), (2, 3, 37, 140), "float16", special=(nan, inf))
+    yield from both_passes(Resize((21, 33), align_corners=True), (5, 1, 11, 17), "float16", offsets=(1, 3))
+    yield from both_passes(Resize(scale=(0.7, 1.3)), (3, 11, 9, 8), "float16")
+    yield from both_passes(Resize((30, 20)), (2, 2, 1, 1), "float16")
+    yield from both_passes(Resize(scale=1.5, layout="NHWC"), (2, 136, 13, 9), "bfloat16", alpha=0.7, beta=-0.3)
+    yield from both_passes(Resize((5, 28), mode="cubic", layout="NHWC"), (3, 3, 3, 12), special=(nan, -inf))
+    yield from both_passes(Resize((9, 4), mode="cubic", layout="NHWC"), (3, 135, 5, 7))
+    yield from both_passes(Resize(scale=0.23, mode="cubic", antialias=True), (1, 2, 60, 300), "float64")
+    yield from both_passes(Resize((7, 10), mode="area", layout="CHWN"), (8, 2, 23, 7), special=(nan,))
+    yield from both_passes(Resize(scale=(2, 0.6, 1.7), layout="NCDHW"), (1, 5, 7, 9, 10), special=(nan,))
+    yield from both_passes(Resize(77, antialias=True, layout="NCW"), (2, 6, 700))
+    yield from both_passes(Resize(scale=2.6, mode="nearest-exact"), (3, 5, 9, 31), special=(-0.0, nan))
+    yield image_case(Resize(scale=(1.3, 2.25), mode="nearest", layout="NHWC"), "fprop", (1, 21, 33, 3), "uint8")
+
+    # A whole scale is NearestUpsample's.
+    yield from both_passes(Resize(scale=2, mode="nearest"), (2, 3, 7, 40), "float16", alpha=0.7, beta=-0.3)
+
+    # No tiles: results that skip most sources, and results with more taps than a table holds.
+    yield from both_passes(Resize((3, 4), layout="NHWC"), (2, 8, 50, 70), "bfloat16", alpha=0.7, beta=-0.3)
+    yield from both_passes(Resize((1, 1, 2), mode="area", layout="NCDHW"), (1, 2, 2, 1, 60_000), "float64")
+    yield image_case(Resize(60_000, layout="NCW"), "bprop", (1, 1, 2), "float32")
+
+    yield from both_passes(Resize(5), (0, 2, 3, 3))
 
 
 def random_case(seed: int) -> Case:
     dice = Dice(seed)
-    down, across = (dice.choice((1, 2, 3, dice.uniform(1, 2), dice.uniform(1, 12))) for _ in "yx")
-    nchw, dtype = dice.shape(10, 40, 100, 900, elements=30_000), dice.choice((dice.dtype(), dice.dtype(), "uint8"))
-    return dice.choice(passes(nchw, (down, across), dtype, dice.layout(), (dice.offset(), dice.offset()), dice.flag()))
+    layout, mode = dice.layout(), dice.choice(MODES)
+    shape = dice.image_shape(layout, 10, 70, 100, 900, elements=30_000)
+    while (
+        prod(scale := [max(dice.choice((1, 2, 3, 0.5, 12 ** dice.uniform(-1, 1))), 1.01 / n) for n in shape[2:]]) > 20
+    ):
+        pass
+    sizing: Any = (
+        {"scale": scale} if dice.flag() else {"size": [int(n * f) for n, f in zip(shape[2:], scale, strict=True)]}
+    )
+    align_corners, antialias = (mode in SMOOTH_MODES and dice.flag() for _ in range(2))
+    layer = Resize(**sizing, mode=mode, align_corners=align_corners, antialias=antialias, layout=layout)
+    return random_image_case(dice, layer, shape)
 
 
-BENCHMARKS = [((32, 256, 75, 75), 1.5, ("float32", "float16")), ((64, 3, 720, 1280), 1.5, ("uint8",))]
+_IMAGE = np.zeros((1, 1, 4, 4), np.float32)
+_loosely: Any = Resize  # for arguments of the wrong types
+
+BAD_CALLS = [
+    BadCall(ValueError, "size is None and scale is None, but exactly one", lambda _: Resize()),
+    BadCall(ValueError, "size is 4 and scale is 2, but exactly one", lambda _: Resize(4, 2)),
+    BadCall(ValueError, "size is 0, but must be at least 1", lambda _: Resize((4, 0))),
+    BadCall(TypeError, "size is 2.5, but must be an integer", lambda _: _loosely(2.5)),
+    BadCall(ValueError, "size .* one value or three, as the layout is NCDHW", lambda _: Resize((4, 4), layout="NCDHW")),
+    BadCall(ValueError, "scale is nan, but must be positive", lambda _: Resize(scale=nan)),
+    BadCall(ValueError, "scale is inf, but must be positive, and at most", lambda _: Resize(scale=inf)),
+    BadCall(ValueError, "mode is 'bilinear', but must be one of", lambda _: Resize(4, mode="bilinear")),
+    BadCall(ValueError, "align_corners is True, .* 'area'", lambda _: Resize(4, mode="area", align_corners=True)),
+    BadCall(ValueError, "antialias is True, .* 'nearest'", lambda _: Resize(4, mode="nearest", antialias=True)),
+    BadCall(TypeError, "antialias is 1, but must be True or False", lambda _: _loosely(4, antialias=1)),
+    BadCall(ValueError, r"scale .* makes \(4, 4\) into \(0, 0\)", lambda put: Resize(scale=0.2).fprop(put(_IMAGE))),
+    BadCall(ValueError, r"x has sides \(0, 4\)", lambda put: Resize(4).fprop(put(_IMAGE[:, :, :0]))),
+    BadCall(ValueError, "x has shape .* must be 3-D", lambda put: Resize(4, layout="NCW").fprop(put(_IMAGE))),
+    BadCall(TypeError, "x has type uint8", lambda put: Resize(4).fprop(put(_IMAGE.astype("uint8")))),
+    BadCall(ValueError, "needs the input's shape", lambda put: Resize(4).bprop(put(_IMAGE))),
+]
+
+_MAPS, _FRAMES, _VOLUMES = (16, 64, 128, 128), (8, 3, 1080, 1920), (2, 32, 40, 48, 56)
+
+BENCHMARKS = [
+    ("linear by 2", _MAPS, Resize(scale=2)),
+    ("linear by 2", _MAPS, Resize(scale=2, layout="NHWC")),
+    ("linear by 2, corners aligned", _MAPS, Resize(scale=2, align_corners=True)),
+    ("linear by 1.5", _MAPS, Resize(scale=1.5)),
+    ("linear by 0.75", (16, 64, 256, 256), Resize(scale=0.75, layout="NHWC")),
+    ("linear to 513, corners aligned", (8, 21, 129, 129), Resize(513, align_corners=True)),
+    ("cubic by 2", _MAPS, Resize(scale=2, mode="cubic")),
+    ("antialiased linear by 0.25", _FRAMES, Resize(scale=0.25, antialias=True)),
+    ("antialiased cubic by 0.25", _FRAMES, Resize(scale=0.25, mode="cubic", antialias=True)),
+    ("nearest by 1.5", _MAPS, Resize(scale=1.5, mode="nearest")),
+    ("linear by 2", _VOLUMES, Resize(scale=2, layout="NCDHW")),
+    ("linear by 2", _VOLUMES, Resize(scale=2, layout="NDHWC")),
+    ("nearest by 2", _VOLUMES, Resize(scale=2, mode="nearest", layout="NCDHW")),
+]
 
 
-def benchmarks_for(nchw: Shape, factor: float, dtype: str, layout: str) -> Iterator[Benchmark]:
-    def forward(torch: Any, x: Any) -> Callable[[], Any]:
-        return lambda: torch.nn.functional.interpolate(x, scale_factor=factor)
+def _peers(layer: Resize, shape: Shape, method: str) -> dict[str, Peer]:
+    def interpolation(torch: Any, given: Any) -> Callable[[], Any]:
+        mode, corners = pytorchs_mode(layer.mode, len(shape) - 2), layer.align_corners or None
+        resize = partial(torch.nn.functional.interpolate, size=layer.size, scale_factor=layer.scale, mode=mode)
+        resize = partial(resize, align_corners=corners, antialias=layer.antialias)
+        if method == "fprop":
+            return lambda: resize(given)
+        x = given.new_zeros(in_layout(layer.layout, shape)).permute(axes_from(layer.layout)).requires_grad_()
+        y = resize(x)
+        return lambda: torch.autograd.grad(y, x, given, retain_graph=True)[0]
 
-    label, factors = f"{'x'.join(map(str, nchw))} by {factor} {dtype} {layout}", (factor, factor)
-    one_sample = passes((1, *nchw[1:]), factors, dtype, layout)[0]
-    yield Benchmark(f"{label} fprop", one_sample, nchw[0], {"eager": in_nchw(layout, forward)})
-    for backward in passes(nchw, factors, dtype, layout)[1:]:  # It holds the batch's shape, so it cannot be repeated.
-        yield Benchmark(f"{label} bprop", backward)
+    return {"eager": in_nchw(layer.layout, interpolation)}
 
 
 def benchmarks() -> Iterator[Benchmark]:
-    for nchw, factor, types in BENCHMARKS:
-        for dtype in types:
-            for layout in ("NCHW", "NHWC"):
-                yield from benchmarks_for(nchw, factor, dtype, layout)
+    for name, shape, layer in BENCHMARKS:
+        for dtype in ("float32", "float16"):
+            label = f"{'x'.join(map(str, shape))} {name}"
+            yield from image_benchmarks(layer, label, shape, dtype, partial(_peers, layer, shape))
 
 
-DECLARATION = Declaration(Enlarge, cases, random_case=random_case, benchmarks=benchmarks)
+DECLARATION = Declaration(
+    Resize,
+    cases,
+    bad_calls=BAD_CALLS,
+    random_case=random_case,
+    benchmarks=benchmarks,
+    tiny=both_passes(Resize(scale=2), (1, 2, 8, 8)),
+)

@@ -5,14 +5,15 @@ from itertools import product
 from typing import Any
 
 from pycudaops.extend.declarations import Peer
+from pycudaops.layers.image import axes_from, axes_to
 
 
 def in_nchw(layout: str, peer: Peer) -> Peer:
     """Give `peer` its tensor in PyTorch's order of axes. Memory stays as it is, so NHWC is `channels_last`."""
 
     def permuted(torch: Any, given: Any) -> Callable[[], Any]:
-        work = peer(torch, given.permute([layout.index(axis) for axis in "NCHW"]))
-        return lambda: work().permute(["NCHW".index(axis) for axis in layout])
+        work = peer(torch, given.permute(axes_from(layout)))
+        return lambda: work().permute(axes_to(layout))
 
     return permuted
 
