@@ -1,8 +1,8 @@
 // Nearest-neighbour upsampling of (outer, planes, rows, columns, inner) arrays, and its gradient.
 //
-// Each row of the small side makes SCALE_Y adjacent rows in each of SCALE_Z planes of the big side, so rows are numbered
-// through the whole array. A row is `columns * inner` elements long. A thread owns one vector of the result's rows, for
-// ROWS rows of the small side: stores are then whole and adjacent, and several loads are in flight at once.
+// Each row of the small side makes SCALE_Y adjacent rows in each of SCALE_Z planes of the big side, so rows are
+// numbered through the whole array. A row is `columns * inner` elements long. A thread owns one vector of the result's
+// rows, for ROWS rows of the small side: stores are then whole and adjacent, and several loads are in flight.
 #include "blend.cuh"
 #include "index.cuh"
 

@@ -1,7 +1,7 @@
 // The source and the result of a resize, which are (images, planes, rows, columns, channels).
 //
-// Finding addresses and weights costs more than the sums do, so a thread shares that work among several values. They are
-// PIECE adjacent channels, which move in one access, or else they are the same element of COPIES images.
+// Finding addresses and weights costs more than the sums do, so a thread shares that work among several values. They
+// are PIECE adjacent channels, which move in one access, or else they are the same element of COPIES images.
 #pragma once
 #include "blend.cuh"
 #include "index.cuh"

@@ -29,14 +29,14 @@ struct Table {
     }
     __device__ __forceinline__ Real& weight(int j, int k) const { return weights[k * results.count + j]; }
 
-    // The whole block calls this and then `find_weights`. Each thread gives its own number, in any order of the threads.
+    // The whole block calls this and then `find_weights`. Each thread gives its own number, in any order of them.
     __device__ __forceinline__ void find_spans(const Axis& axis, int thread) const {
 #pragma unroll 1
         for (int j = thread; j < results.count; j += blockDim.x) spans[j] = axis.sources_of(results.first + j);
     }
 
-    // A thread owns an output of the forward pass, and so reads only the span that it wrote. In the gradient an output's
-    // weights belong to several results, so a barrier must come first.
+    // A thread owns an output of the forward pass, and so reads only the span that it wrote. In the gradient an
+    // output's weights belong to several results, so a barrier must come first.
     __device__ __forceinline__ void find_weights(const Axis& axis, int thread) const {
         const Span outputs = BACKWARD ? sources() : results;
 #pragma unroll 1

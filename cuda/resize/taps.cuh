@@ -79,9 +79,10 @@ struct Axis {
 
     // The outputs that have input i as a tap. The inputs at the ends also stand for all that lies beyond them.
     __device__ __forceinline__ Span outputs_of(int i) const {
-        const int first = i == 0 ? 0 : first_output(i - support, [&](Span taps) { return taps.end() > i; });
-        const int end = i == inputs - 1 ? outputs : first_output(i + support, [&](Span taps) { return taps.first > i; });
-        return {first, end - first};
+        const auto has_reached = [&](Span taps) { return taps.end() > i; };
+        const auto has_passed = [&](Span taps) { return taps.first > i; };
+        const int first = i == 0 ? 0 : first_output(i - support, has_reached);
+        return {first, (i == inputs - 1 ? outputs : first_output(i + support, has_passed)) - first};
     }
 
     // What result j of this pass sums.

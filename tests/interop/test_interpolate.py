@@ -76,7 +76,8 @@ def random_call(dice):
     sizing = {"size": [int(side * factor) for side, factor in zip(sides, factors, strict=True)]}
     keywords = {"mode": mode, **dice.choice([scaling, scaling, sizing])}
     if mode in MODES[rank]:
-        keywords |= {"align_corners": dice.random() < 0.3, "antialias": rank == 4 and dice.random() < 0.4}
+        may_antialias = rank == 4 and min(factors) > 0.25  # PyTorch's CUDA kernel refuses a filter that is much wider.
+        keywords |= {"align_corners": dice.random() < 0.3, "antialias": may_antialias and dice.random() < 0.5}
     return (2, dice.choice([3, 4]), *sides), keywords
 
 

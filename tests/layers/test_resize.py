@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pycudaops import GaussianPool, NearestUpsample, Resize
+from pycudaops.layers.resize import tiling
 from pycudaops.testing.checks.attempts import run_case
 from pycudaops.testing.declarations.resize import random_case
 from tests.planning import both_plans
@@ -42,14 +43,21 @@ def test_the_bounds_hold_where_float32_no_longer_tells_pixels_apart():
     assert_within_reach(Resize(2**24 + 2**21, layout="NCW"), 2**23 + 5)
 
 
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Small arrays get tiles too, and several passes over each."""
+    monkeypatch.setattr(tiling, "_FEW_LOADS", 0)
+    monkeypatch.setattr(tiling, "_LEAST_BLOCKS_WITH_PASSES", 2**-10)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
-def test_kernels_on_random_cases(gpu_name, seed):
+def test_kernels_on_random_cases(gpu_name, seed, as_if_large):
     assert run_case(random_case(seed), emulate=gpu_name is None) <= 1
 
 
 @pytest.mark.parametrize("size", [(18, 280), (5, 41)])
-def test_a_nan_reaches_only_the_results_that_weigh_it(side, size):
+def test_a_nan_reaches_only_the_results_that_weigh_it(side, size, as_if_large):
     layer = Resize(size)
     for call, shape in ((layer.fprop, (2, 3, 9, 140)), (layer.bprop, (2, 3, *size))):
         x = np.zeros(shape, np.float16)

@@ -89,7 +89,7 @@ class _Upsampling(_Converted):
             return True
         if x.shape[0] * x.shape[1] * prod(sides) < (_LEAST_UPSAMPLED if is_nearest else _LEAST_INTERPOLATED):
             return False
-        # At a factor that is not whole, PyTorch's nearest gradient can differ from the true one. A model's must not change.
+        # At a factor that is not whole, PyTorch's nearest gradient may not be the true one. A model's must not change.
         is_whole = not any(map(mod, sides, x.shape[2:])) and np.all(np.mod(self.scale_factor or 1, 1) == 0)
         return bool(is_whole) or not (is_nearest and has_gradient)
 

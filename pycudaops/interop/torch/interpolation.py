@@ -1,4 +1,4 @@
-"""`interpolate` with PyTorch's signature. A call that our kernels do not take, or that is wrong, goes to PyTorch's own."""
+"""`interpolate` with PyTorch's signature. Wrong calls, and those that our kernels do not take, go to PyTorch."""
 
 from typing import Any
 

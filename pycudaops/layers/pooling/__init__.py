@@ -6,7 +6,6 @@ one along its depth, for which each plane counts as a row.
 
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from math import gcd
 from typing import Any, NamedTuple, Self
 
 from pycudaops.core.elements import Array, Shape
@@ -17,8 +16,6 @@ from pycudaops.layers.pooling.problem import Problem
 from pycudaops.layers.pooling.reference import UNFILTERED, AxisFilter
 
 VOLUME_LAYOUTS = {"NCHW": "NCDHW", "NHWC": "NDHWC"}
-
-_DEPTH_CHANNELS = 1
 
 
 def check_padding(check: Checker, layout: str, padding: Any) -> tuple[tuple[int, int], ...]:
@@ -108,8 +105,7 @@ class _Pooling(Op):
         if depth != UNFILTERED:
             outer, planes, *_ = Volumes.of(shape, op.layout)
             length = passes[0].small.rows * passes[0].small.length
-            channels = gcd(length, _DEPTH_CHANNELS)
-            passes.append(_Pass(depth, UNFILTERED, Images(outer, planes, length // channels, channels)))
+            passes.append(_Pass(depth, UNFILTERED, Images(outer, planes, columns=length, inner=1)))
         return passes
 
 

@@ -13,7 +13,7 @@ _ROUNDING = 2**-21  # of a side: the most by which float32 can misplace the two 
 
 
 class Axis(NamedTuple):
-    """Output d lies at `(d + centre) * step - shift`, where input i lies at i. Its taps are within `support` of that."""
+    """Output d lies at `(d + centre) * step - shift`, where input i lies at i. Its taps are within `support`."""
 
     inputs: int
     outputs: int
@@ -43,6 +43,12 @@ class Axis(NamedTuple):
         centre, shift = (0, 0) if align_corners and not antialias else (0 if mode == "nearest" else 0.5, 0.5)
         return cls(inputs, outputs, kind, antialias, precision, step, centre, shift, support)
 
+    def unchanged(self, side: int) -> "Axis":
+        """Return an axis of the same kind that copies its inputs."""
+        return Axis.of(
+            side, side, 1.0, mode=self.kind, align_corners=False, antialias=self.antialias, precision=self.precision
+        )
+
     @property
     def inverse(self) -> float:
         return 1 / self.step if self.step else 0.0
@@ -65,7 +71,7 @@ class Axis(NamedTuple):
 
     def _from_edge(self) -> Array:
         real = self.precision.type
-        return (np.arange(self.outputs).astype(real) + real(self.centre)) * real(self.step)
+        return np.asarray((np.arange(self.outputs).astype(real) + real(self.centre)) * real(self.step))
 
     def nearest(self) -> Array:
         """Return the input that each output copies."""
@@ -74,7 +80,7 @@ class Axis(NamedTuple):
     def _kernel_at(self, distances: Array) -> Array:
         x, a = np.abs(distances), -0.5 if self.antialias else -0.75
         if self.kind == "linear":
-            return np.maximum(1 - x, 0)
+            return np.where(x < 1, 1 - x, 0)
         return np.where(x < 1, ((a + 2) * x - (a + 3)) * x * x + 1, np.where(x < 2, a * (x - 1) * (x - 2) ** 2, 0))
 
     def _windows(self) -> tuple[Array, Array]:
@@ -115,7 +121,7 @@ class Axis(NamedTuple):
         matrix = csr_array((weights.ravel().astype(x.dtype), places), shape=(self.outputs, self.inputs))
         matrix.eliminate_zeros()
         lines = np.moveaxis(x, axis, 0)
-        sums = (matrix.T if backward else matrix) @ lines.reshape(len(lines), -1)
+        sums: Array = (matrix.T if backward else matrix) @ lines.reshape(len(lines), -1)
         return np.moveaxis(sums.reshape(len(sums), *lines.shape[1:]), 0, axis)
 
 

@@ -1,124 +1,134 @@
-"""Which of the kernels in cuda/resize serves a problem, and with what tiles. The numbers were fitted on an H100."""
+"""How the kernels of cuda/resize are unrolled, and which tile a problem gets. The numbers were fitted on an H100."""
 
+from functools import cache
+from math import ceil, gcd
 from typing import NamedTuple
 
-from pycudaops.core.elements import DType
-from pycudaops.core.geometry import VECTOR_BYTES
-from pycudaops.extend import SharedLayout, ceil_div, round_up
-from pycudaops.layers.resize.axis import Reach
+from pycudaops.core.plan import Limits
+from pycudaops.extend import ceil_div, round_up
+from pycudaops.layers.resize.problem import Packing, Problem, Tile
 
-_MOST_SHARED_BYTES = 96 * 1024  # This also keeps a tile's items below the 2^15 that the kernels' `Count` divides.
-_SPAN = "i8"  # as large as the kernels' `Span`
+_MOST_SHARED_BYTES = 96 * 1024
+_MOST_ROWS = 256
+_LONGEST_ROW = 2**30  # elements, which the tiles count in 32 bits
+_WIDE_TAPS = 6.5
 
-
-class Problem(NamedTuple):
-    """One pass over (images, planes, rows, columns, channels)."""
-
-    depth: Reach
-    down: Reach
-    across: Reach
-    is_volume: bool
-    groups: int  # of `copies` images
-    copies: int
-    channels: int
-    piece: int  # the channels in one access
-    accumulator: DType
-    itemsize: int
-
-    @property
-    def vector(self) -> int:
-        return VECTOR_BYTES // self.accumulator.itemsize
-
-    @property
-    def cell(self) -> int:
-        return 4 if self.copies == 3 else self.copies
+_LEAST_TILE_BYTES = 8 * 1024
+_LEAST_BLOCKS = 3  # for each multiprocessor. A small array gets smaller tiles, so that there are this many.
+_LEAST_BLOCKS_WITH_PASSES = 8
+_FEW_LOADS = 2**20  # in all, without tiles. Up to here, a block's tables and barriers take longer than its tile saves.
 
 
-class Tile(NamedTuple):
-    """Its sides count results. Unless the array is a volume, its `planes` are groups of images."""
+class Unrolling(NamedTuple):
+    """The arguments of the two filters in cuda/resize/filters.cuh. `singles` are the repeats for single elements."""
 
-    across_first: bool
-    planes: int
-    rows: int
-    columns: int
-    channels: int
-    passes: int
-    threads: int
+    down_taps: int
+    down_repeats: int
+    down_singles: int
+    across_taps: int
+    across_width: int
+    across_repeats: int
+    across_singles: int
+    resident_blocks: int  # of 256 threads on each multiprocessor, which caps the registers
+
+
+@cache
+def unrolling(packing: Packing, taps: int, has_many_taps: bool) -> Unrolling:
+    """`taps` are those of the mode. A thread has about 16 sums, and at most 32 registers of loads in flight."""
+    repeats, vector = packing.vector // packing.cell, packing.vector
+    if has_many_taps:
+        at_once = 2 if taps == 1 else 4
+        return Unrolling(at_once if packing.itemsize <= 2 else 2, repeats, 2, at_once, 2, 1, 2, 3)
+    return Unrolling(taps, max(repeats // 2, 1) if taps == 4 else repeats, 2, taps, vector, 1, 2, 3)
 
 
 class Aim(NamedTuple):
+    """The tile that a large array should have."""
+
     threads: int
-    middle_bytes: int
-    length: int
+    kilobytes: int  # of the middle array
+    length: int  # the elements in a row of the tile, on the bigger side
     channels: int
     planes: int
     passes: int
+    prefetches: bool
+
+
+# By the situation, and by whether channels move as vectors: one aim for 16-bit types, and one for wider ones.
+# fmt: off
+AIMS = {
+    ("few taps", False):            (Aim(128, 18,  256, 64, 1, 2, True),  Aim(128, 18,  256, 64, 1, 2, True)),
+    ("few taps", True):             (Aim(128, 18, 1024, 64, 1, 2, True),  Aim(128, 12, 1024, 64, 1, 2, True)),
+    ("many taps", False):           (Aim(256, 36,  256, 64, 1, 2, True),  Aim(256, 36,  256, 64, 1, 2, True)),
+    ("many taps", True):            (Aim(256, 52, 2048, 64, 1, 2, True),  Aim(256, 36, 1024, 64, 1, 2, False)),
+    ("wide taps", False):           (Aim(256, 36,  256, 64, 1, 4, False), Aim(256, 52,  128, 64, 1, 4, False)),
+    ("wide taps", True):            (Aim(256, 52, 2048, 64, 1, 2, False), Aim(256, 52, 2048, 64, 1, 2, False)),
+    ("volume, few taps", False):    (Aim(128, 26,  128, 64, 1, 2, False), Aim(128, 26,  128, 64, 1, 2, False)),
+    ("volume, few taps", True):     (Aim(128, 26, 1024, 64, 1, 1, False), Aim(128, 18, 1024, 64, 1, 1, False)),
+    ("volume, many taps", False):   (Aim(256, 36,  128, 64, 2, 2, False), Aim(256, 36,  128, 64, 1, 2, False)),
+    ("volume, many taps", True):    (Aim(256, 36, 1024, 64, 1, 1, False), Aim(256, 36, 1024, 64, 1, 1, False)),
+}
+# fmt: on
+
+
+def situation(problem: Problem) -> str:
+    taps = "many taps" if problem.has_many_taps else "few taps"
+    if problem.is_volume:
+        return f"volume, {taps}"
+    return "wide taps" if problem.most_taps > _WIDE_TAPS else taps
 
 
 def _evenly(total: int, most: int, unit: int = 1) -> int:
     """Return the multiple of `unit` that cuts `total` into as many parts as `most` does, but into equal ones."""
-    return total if total <= most else round_up(ceil_div(total, ceil_div(total, max(most // unit, 1) * unit)), unit)
+    parts = ceil_div(total, max(most // unit, 1) * unit)
+    return total if parts == 1 else round_up(ceil_div(total, parts), unit)
 
 
-def _row_values(problem: Problem, across_first: bool, columns: int, channels: int) -> int:
-    """Return the values in a row of the array between the two filters. cuda/resize/filter.cuh lays it out."""
-    across = problem.across
-    if not across_first:  # A row is widened to whole vectors at both ends.
-        columns = min(across.sources_of(columns) + 2 * (problem.vector - 1) * (problem.piece == 1), across.sources)
-    cells = columns * channels
-    return (cells + cells // 8 if problem.cell == problem.vector else cells) * problem.cell
+def _shaped(problem: Problem, aim: Aim, limits: Limits, shrink: int) -> Tile:
+    """Return the tile that is nearest to `aim`, with each of its sizes divided by `shrink`."""
+    depth, down, across, piece = problem.depth, problem.down, problem.across, problem.packing.piece
+    channels = _evenly(problem.channels, aim.channels // shrink, piece) if piece > 1 else problem.channels
+    # A tile of fewer columns would mostly read its overlap with its neighbours.
+    columns = max(max(aim.length // channels, 4 if piece > 1 else 16) // shrink, 1)
+    unit = problem.result_width // gcd(problem.result_width, channels)  # A tile starts at a whole access.
+    columns = _evenly(across.results, min(across.results_from(columns + ceil(across.width)), columns), unit)
 
+    row_bytes = problem.row_bytes(columns, channels)
+    strips = ceil_div(problem.channels, channels) * ceil_div(across.results, columns)
+    all_rows = strips * problem.groups * depth.results * down.results
+    plenty = max(all_rows * row_bytes // (_LEAST_BLOCKS * limits.multiprocessors), _LEAST_TILE_BYTES)
+    middle_bytes = min(aim.kilobytes * 1024, plenty)
+    room = max(min(middle_bytes // row_bytes, _MOST_ROWS) // shrink, 1)
+    rows = _evenly(down.results, room // aim.planes)
+    planes = room // rows if problem.is_volume or rows == down.results else 1
+    planes = _evenly(depth.results if problem.is_volume else problem.groups, planes)
 
-def shared_layout(problem: Problem, tile: Tile) -> SharedLayout:
-    rows, real = problem.down.sources_of(tile.rows) if tile.across_first else tile.rows, problem.accumulator
-    planes = tile.planes * problem.is_volume
-    return SharedLayout(
-        middle=(tile.planes * rows * _row_values(problem, tile.across_first, tile.columns, tile.channels), real),
-        depth_spans=(planes, _SPAN),
-        depth_weights=(planes * problem.depth.sources_of(1), real),
-        down_spans=(tile.rows, _SPAN),
-        down_weights=(tile.rows * problem.down.sources_of(1), real),
-        across_spans=(tile.columns, _SPAN),
-        across_weights=(tile.columns * problem.across.sources_of(1), real),
+    most_passes = int(all_rows / (planes * rows * _LEAST_BLOCKS_WITH_PASSES * limits.multiprocessors))
+    passes = _evenly(
+        problem.groups if problem.is_volume else ceil_div(problem.groups, planes), min(aim.passes, most_passes)
     )
+    threads = aim.threads if middle_bytes > 2 * _LEAST_TILE_BYTES else 128
+    # Prefetching takes whole rows, so it would waste the memory's time if the tile skipped any part of them.
+    prefetches = aim.prefetches and channels == problem.channels and down.step <= down.width
+    return Tile(planes, rows, columns, channels, threads, passes, prefetches)
 
 
-def shaped(problem: Problem, across_first: bool, aim: Aim) -> Tile:
-    down, across, values = problem.down, problem.across, aim.middle_bytes // problem.accumulator.itemsize
-    channels = _evenly(problem.channels, aim.channels, problem.piece)
-    columns = max(aim.length // channels, 1)
-    if across_first:
-        columns = _evenly(across.results, columns, problem.vector if problem.piece == 1 else 1)
-    else:
-        columns = _evenly(across.results, min(across.results_from(columns), columns))
-    row = _row_values(problem, across_first, columns, channels)
-    rows = max(values // (row * aim.planes), 1)
-    rows = _evenly(down.results, down.results_from(rows) if across_first else rows)
-    area = row * (down.sources_of(rows) if across_first else rows)
-    planes = _evenly(problem.depth.results if problem.is_volume else problem.groups, max(values // area, 1))
-    return Tile(across_first, planes, rows, columns, channels, aim.passes, aim.threads)
+def _gains_nothing(problem: Problem) -> bool:
+    """Tiles save work where results share their sources, and only in arrays that are large enough."""
+    if not problem.is_fixed:
+        return False
+    depth, down, across = problem.depth, problem.down, problem.across
+    results = problem.groups * problem.packing.copies * problem.channels * depth.results * down.results * across.results
+    return across.step >= 2 * problem.taps or results * problem.taps ** (2 + problem.is_volume) <= _FEW_LOADS
 
 
-def choose(problem: Problem, shared_bytes: int) -> Tile | None:
-    down, across = problem.down, problem.across
-    across_first = (down.results, across.results) >= (down.sources, across.sources)
-    tile = shaped(problem, across_first, Aim(256, 32768, 256 if problem.channels == 1 else 1024, 64, 1, 2))
-    return tile if shared_layout(problem, tile).nbytes <= min(shared_bytes, _MOST_SHARED_BYTES) else None
-
-
-def unrolling(problem: Problem, kind: str, antialias: bool, backward: bool) -> dict[str, int]:
-    taps = {"nearest": 1, "linear": 2, "cubic": 4, "area": 2}[kind]
-    return dict(
-        TAPS_A=taps,
-        TAPS_B=max(taps, 2) if kind == "nearest" or not (backward or antialias) else 4,
-        ACROSS_REPEATS_A=4,
-        ACROSS_REPEATS_B=4,
-        DOWN_REPEATS_A=4 // problem.cell,
-        DOWN_REPEATS_B=4 // problem.cell,
-        SINGLE_REPEATS=2,
-        RESIDENT_BLOCKS=3,
-    )
-
-
-def most_copies(vector: int) -> int:
-    return vector
+def choose(problem: Problem, limits: Limits) -> Tile | None:
+    """Return None if the kernel without tiles should serve."""
+    if _gains_nothing(problem) or max(problem.across.sources, problem.across.results) * problem.channels > _LONGEST_ROW:
+        return None
+    aim = AIMS[situation(problem), problem.packing.piece > 1][problem.packing.itemsize > 2]
+    for shrink in (1, 2, 4, 16, 64, 256):
+        tile = _shaped(problem, aim, limits, shrink)
+        if problem.shared_layout(tile).nbytes <= min(limits.shared_bytes, _MOST_SHARED_BYTES):
+            return tile
+    return None

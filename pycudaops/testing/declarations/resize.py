@@ -18,25 +18,28 @@ from pycudaops.testing.timing.peers import in_nchw
 
 
 def cases() -> Iterator[Case]:
-    # Each pair runs both orders of the filters. The sides give whole vectors or none, and one tile or several.
-    yield from both_passes(Resize(scale=2), (2, 3, 37, 140), "float16", special=(nan, inf))
+    # The sides give whole vectors or none, and one tile or several. Only a large enough forward pass has tiles, unless
+    # its taps grow with the step.
+    yield from both_passes(Resize(scale=2), (2, 3, 41, 280), "float16", special=(nan, inf))
     yield from both_passes(Resize((21, 33), align_corners=True), (5, 1, 11, 17), "float16", offsets=(1, 3))
     yield from both_passes(Resize(scale=(0.7, 1.3)), (3, 11, 9, 8), "float16")
     yield from both_passes(Resize((30, 20)), (2, 2, 1, 1), "float16")
-    yield from both_passes(Resize(scale=1.5, layout="NHWC"), (2, 136, 13, 9), "bfloat16", alpha=0.7, beta=-0.3)
+    layer = Resize(scale=(1.5, 0.8), antialias=True, layout="NHWC")
+    yield from both_passes(layer, (2, 136, 13, 9), "bfloat16", alpha=0.7, beta=-0.3)
     yield from both_passes(Resize((5, 28), mode="cubic", layout="NHWC"), (3, 3, 3, 12), special=(nan, -inf))
-    yield from both_passes(Resize((9, 4), mode="cubic", layout="NHWC"), (3, 135, 5, 7))
+    yield from both_passes(Resize((13, 15), mode="cubic", layout="NHWC"), (3, 135, 5, 7))
     yield from both_passes(Resize(scale=0.23, mode="cubic", antialias=True), (1, 2, 60, 300), "float64")
-    yield from both_passes(Resize((7, 10), mode="area", layout="CHWN"), (8, 2, 23, 7), special=(nan,))
-    yield from both_passes(Resize(scale=(2, 0.6, 1.7), layout="NCDHW"), (1, 5, 7, 9, 10), special=(nan,))
+    yield from both_passes(Resize((37, 10), mode="area", layout="CHWN"), (8, 2, 23, 7), special=(nan,))
+    yield from both_passes(Resize(scale=(2, 0.6, 1.7), layout="NCDHW"), (1, 5, 17, 39, 20), special=(nan,))
     yield from both_passes(Resize(77, antialias=True, layout="NCW"), (2, 6, 700))
     yield from both_passes(Resize(scale=2.6, mode="nearest-exact"), (3, 5, 9, 31), special=(-0.0, nan))
-    yield image_case(Resize(scale=(1.3, 2.25), mode="nearest", layout="NHWC"), "fprop", (1, 21, 33, 3), "uint8")
+    layer = Resize(scale=(5.3, 2.25), mode="nearest", layout="NHWC")
+    yield image_case(layer, "fprop", (4, 58, 128, 3), "uint8")
 
     # A whole scale is NearestUpsample's.
     yield from both_passes(Resize(scale=2, mode="nearest"), (2, 3, 7, 40), "float16", alpha=0.7, beta=-0.3)
 
-    # No tiles: results that skip most sources, and results with more taps than a table holds.
+    # Results that skip most sources, and results with more taps than a table holds.
     yield from both_passes(Resize((3, 4), layout="NHWC"), (2, 8, 50, 70), "bfloat16", alpha=0.7, beta=-0.3)
     yield from both_passes(Resize((1, 1, 2), mode="area", layout="NCDHW"), (1, 2, 2, 1, 60_000), "float64")
     yield image_case(Resize(60_000, layout="NCW"), "bprop", (1, 1, 2), "float32")

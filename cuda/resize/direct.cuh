@@ -1,7 +1,8 @@
 // Resizing and its gradient with no tiles: a thread sums over the whole box of its result's taps.
 //
-// This serves where tiles.cu would gain nothing or not fit: if the results skip most of the sources, or if one of them
-// has more taps than shared memory holds.
+// This serves where tiles would gain nothing or not fit: if the results are few or skip most of the sources, or if one
+// of them has more taps than shared memory holds.
+#pragma once
 #include "arrays.cuh"
 
 using Sums = Values<Real, COPIES * PIECE>;
@@ -15,7 +16,8 @@ __device__ __forceinline__ Sums sum_along(const Axis& axis, int j, Term term) {
     axis.for_each_source(j, [&](int i, Real weight) {
         const Sums terms = term(i);
 #pragma unroll
-        for (int n = 0; n < COPIES * PIECE; n++) sums.at[n] = weight != 0 ? sums.at[n] + weight * terms.at[n] : sums.at[n];
+        for (int n = 0; n < COPIES * PIECE; n++)
+            sums.at[n] = weight != 0 ? sums.at[n] + weight * terms.at[n] : sums.at[n];
     });
     return sums;
 }
@@ -36,7 +38,7 @@ resize_directly(const T* __restrict__ source, T* __restrict__ result, Blend<T> b
     const auto sum_of_plane = [&](int z) {
         return sum_along(down, row, [&](int y) {
             return sum_along(across, column, [&](int x) {
-                const Index at = image * in.image + z * in.plane + y * in.row + (x * channels + channel) * Index(sizeof(T));
+                const Index at = image * in.image + z * in.plane + y * in.row + (x * channels + channel) * sizeof(T);
                 Sums values;
 #pragma unroll
                 for (int c = 0; c < COPIES; c++)
