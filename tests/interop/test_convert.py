@@ -49,7 +49,7 @@ ORIGINALS = {
 @pytest.fixture
 def device(card, monkeypatch):
     """Every tensor there is large enough for our kernels."""
-    for least in ("_LEAST_UPSAMPLED", "_LEAST_INTERPOLATED", "_LEAST_BLURRED", "_LEAST_BLURRED_COMPILED"):
+    for least in [name for name in vars(conversion) if name.startswith("_LEAST_")]:
         monkeypatch.setattr(conversion, least, 0)
     return card.device
 

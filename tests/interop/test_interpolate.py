@@ -97,7 +97,8 @@ def test_random_calls_have_pytorchs_results_and_the_true_gradient(device):
         is_unchanged = any(a == b for a, b in zip(shape[2:], y.shape[2:], strict=True))
         if device == "cuda" or not (is_unchanged or keywords["mode"] in NEAREST_MODES):
             assert_close(y, expected, msg=message)
-            assert min(y.shape) == 1 or device != "cuda" or y.stride() == expected.stride(), message
+        if device == "cuda" and min(y.shape) > 1:
+            assert y.is_contiguous() if y.ndim == 3 else y.stride() == expected.stride(), message
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,6 @@ from operator import mod
 from types import FunctionType
 from typing import Any, ClassVar, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -22,7 +21,7 @@ from torch.nn import functional
 from pycudaops.interop.torch import stand_in
 from pycudaops.interop.torch.blur_pool import BlurPool
 from pycudaops.interop.torch.correlating import CorrBlock, sample_as
-from pycudaops.interop.torch.interpolation import interpolate, result_sides
+from pycudaops.interop.torch.interpolation import interpolate, sides_and_factors
 from pycudaops.interop.torch.stand_in import (
     FLOAT_TYPES,
     as_convolution_would,
@@ -36,6 +35,8 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 _LEAST_UPSAMPLED = 2**24  # elements of the result, in a nearest mode
 _LEAST_INTERPOLATED = 2**23  # and in any other
+# Our backward pass runs Python, which slows a training step unless the card is its limit.
+_LEAST_INTERPOLATED_WITH_GRADIENT = 2**25
 _LEAST_BLURRED = 2**21  # elements of the input
 # The compiler fuses the padding, and calls an operator of ours more slowly than its own.
 _LEAST_BLURRED_COMPILED = 2**24
@@ -80,18 +81,19 @@ class _Upsampling(_Converted):
     def _gains(self: Any, x: Tensor) -> bool:
         if torch.compiler.is_compiling() or not _may_gain(x, ranks=(3, 4, 5)):
             return False
-        sides = result_sides(x, self.size, self.scale_factor)
+        sides, factors = sides_and_factors(x.shape, self.size, self.scale_factor)
         if sides is None or not x.numel():
             return False
         is_nearest, has_gradient = self.mode in NEAREST_MODES, x.requires_grad and torch.is_grad_enabled()
         # PyTorch's gradients of the other modes do not repeat, so it then takes a slow route, or raises an error.
         if has_gradient and not is_nearest and torch.are_deterministic_algorithms_enabled():
             return True
-        if x.shape[0] * x.shape[1] * prod(sides) < (_LEAST_UPSAMPLED if is_nearest else _LEAST_INTERPOLATED):
+        least = _LEAST_INTERPOLATED_WITH_GRADIENT if has_gradient else _LEAST_INTERPOLATED
+        if x.shape[0] * x.shape[1] * prod(sides) < (_LEAST_UPSAMPLED if is_nearest else least):
             return False
         # At a factor that is not whole, PyTorch's nearest gradient may not be the true one. A model's must not change.
-        is_whole = not any(map(mod, sides, x.shape[2:])) and np.all(np.mod(self.scale_factor or 1, 1) == 0)
-        return bool(is_whole) or not (is_nearest and has_gradient)
+        is_whole = not any(map(mod, sides, x.shape[2:])) and not any(factor % 1 for factor in factors)
+        return is_whole or not (is_nearest and has_gradient)
 
 
 class _Replacement:

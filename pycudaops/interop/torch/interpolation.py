@@ -1,5 +1,7 @@
 """`interpolate` with PyTorch's signature. Wrong calls, and those that our kernels do not take, go to PyTorch."""
 
+from collections.abc import Sequence
+from math import floor, prod
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from pycudaops.layers.resize import MAX_SIDE, MODES, NEAREST_MODES, SMOOTH_MODES
 
 _NAME = "interpolate"
 _NEAREST_TYPES = {torch.uint8, *FLOAT_TYPES}
+_NARROW_TYPES = torch.float16, torch.bfloat16
 
 # Our name for each mode, by PyTorch's name and the tensor's axes. PyTorch has the cubic one only for images.
 _MODES = {(pytorchs_mode(mode, n), n + 2): mode for mode in MODES for n in (1, 2, 3) if mode != "cubic" or n == 2}
@@ -50,32 +53,25 @@ def _stored_op(
 
 
 # Programs that 0.2.0 exported call this operator.
-Binding(
-    "enlarge",
-    _NAME,
-    Resample,
-    ImageSettings(_NAME, "float factor_y, float factor_x, bool centred, str kernel", _stored_op),
-)
+_STORED_PARAMETERS = "float factor_y, float factor_x, bool centred, str kernel"
+Binding("enlarge", _NAME, Resample, ImageSettings(_NAME, _STORED_PARAMETERS, _stored_op))
 
 
-def _per_side(value: Any, count: int, types: tuple[type, ...]) -> list[Any] | None:
-    values = value if isinstance(value, (tuple, list)) else [value] * count
-    values = [each if type(each) in types else as_int(each) for each in values]
-    return values if len(values) == count and all([type(each) in types for each in values]) else None  # noqa: C419
+def _per_side(value: Any, count: int, types: tuple[type, ...]) -> Sequence[Any] | None:
+    if type(value) in types:
+        return [value] * count
+    values = [as_int(each) for each in (value if isinstance(value, (tuple, list)) else [value] * count)]
+    return values if len(values) == count and all(type(each) in types for each in values) else None
 
 
-def _factors(x: Tensor, scale_factor: Any) -> list[Any] | None:
-    return _per_side(scale_factor, x.ndim - 2, (int, float, np.float64))
-
-
-def result_sides(x: Tensor, size: Any, scale_factor: Any) -> list[int] | None:
-    """Return None unless exactly one of `size` and `scale_factor` is given, in a usual way."""
+def sides_and_factors(shape: Sequence[int], size: Any, scale_factor: Any) -> tuple[Any, Sequence[Any]]:
+    """The sides are None unless exactly one of `size` and `scale_factor` is given, in a usual way."""
     if scale_factor is None:
-        return _per_side(size, x.ndim - 2, (int, torch.SymInt))
-    factors = _factors(x, scale_factor)
-    if size is not None or not factors or not all([0 < factor <= MAX_SIDE for factor in factors]):  # noqa: C419
-        return None
-    return [torch.sym_int(x.shape[2 + i] * factor) for i, factor in enumerate(factors)]  # type: ignore[no-untyped-call]
+        return _per_side(size, len(shape) - 2, (int, torch.SymInt)), ()
+    factors = _per_side(scale_factor, len(shape) - 2, (int, float, np.float64))
+    if size is not None or not factors or not all(0 < factor <= MAX_SIDE for factor in factors):
+        return None, ()
+    return [floor(shape[2 + i] * factor) for i, factor in enumerate(factors)], factors
 
 
 def _our_mode(x: Any, mode: Any, align_corners: Any, antialias: Any) -> str | None:
@@ -89,10 +85,10 @@ def _our_mode(x: Any, mode: Any, align_corners: Any, antialias: Any) -> str | No
     return ours if is_allowed and not is_recorded_for_any_size(x) else None
 
 
-def _fits(x: Tensor, sides: list[int], mode: str) -> bool:
-    if mode == "area" and all([side == 1 for side in sides]):  # noqa: C419
+def _fits(shape: Sequence[int], sides: Sequence[int], mode: str) -> bool:
+    if mode == "area" and prod(sides) == 1:
         return False  # That is a mean, which PyTorch's reduction shares among many more threads.
-    return x.shape[1] > 0 and all([0 < side <= MAX_SIDE for side in (*x.shape[2:], *sides)])  # noqa: C419
+    return shape[1] > 0 and all(0 < side <= MAX_SIDE for side in (*shape[2:], *sides))
 
 
 @scripted_as("aten::__interpolate")
@@ -107,17 +103,14 @@ def interpolate(
 ) -> Tensor:
     """`torch.nn.functional.interpolate`. On a CUDA tensor its gradient is the true one, and repeats to the bit."""
     ours = _our_mode(input, mode, align_corners, antialias)
-    sides = result_sides(input, size, scale_factor) if ours else None
-    if not (ours and sides) or (recompute_scale_factor and size is not None) or not _fits(input, sides, ours):
+    sides, factors = sides_and_factors(input.shape, size, scale_factor) if ours else (None, ())
+    if not (ours and sides) or (recompute_scale_factor and size is not None) or not _fits(input.shape, sides, ours):
         return functional.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
-    is_narrow = input.dtype in (torch.float16, torch.bfloat16)
-    if is_narrow and ours != "area" and input.is_cuda and torch.is_autocast_enabled("cuda"):
+    if torch.is_autocast_enabled("cuda") and input.is_cuda and input.dtype in _NARROW_TYPES and ours != "area":
         input = input.float()  # as PyTorch's autocast does
-    factors = [] if recompute_scale_factor or scale_factor is None else _factors(input, scale_factor) or []
-    factors = [0.0, 0.0, 0.0, *map(float, factors)][-3:]
     # PyTorch's results keep their channels last, except for the areas of a volume.
     keeps_layout = is_channels_last(input) and not (ours == "area" and input.ndim == 5)
-    y: Tensor = _resize(
-        input, *[1, 1, *sides][-3:], keeps_layout, False, *factors, ours, bool(align_corners), bool(antialias)
-    )
+    factors = (0.0, 0.0, 0.0, *map(float, () if recompute_scale_factor else factors))[-3:]
+    parameters = *factors, ours, bool(align_corners), bool(antialias)
+    y: Tensor = _resize(input, *(1, 1, *sides)[-3:], keeps_layout, False, *parameters)
     return y

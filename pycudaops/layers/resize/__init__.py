@@ -64,9 +64,9 @@ class _Resizing(Op):
         """Return the inputs from one output to the next, as PyTorch's CUDA kernels have them."""
         if self.align_corners:
             return [(given - 1) / max(made - 1, 1) * (made > 1) for given, made in zip(inputs, outputs, strict=True)]
-        # A scale is ignored if it changes no side. For the nearest pixels of an image, that holds for each side alone.
+        # The plain smooth modes ignore a scale that changes no side. For an image's nearest pixels, each side does so.
         is_each_alone = self.mode in NEAREST_MODES and len(inputs) == 2
-        is_ignored = self.mode == "area" or (inputs == outputs and self.mode in SMOOTH_MODES)
+        is_ignored = self.mode == "area" or (inputs == outputs and self.mode in SMOOTH_MODES and not self.antialias)
         scales = (0.0,) * len(inputs) if is_ignored or not self.scale else self.scale
         return [
             1 / scale if scale and not (is_each_alone and given == made) else given / made

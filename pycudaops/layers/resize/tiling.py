@@ -57,16 +57,16 @@ class Aim(NamedTuple):
 # By the situation, and by whether channels move as vectors: one aim for 16-bit types, and one for wider ones.
 # fmt: off
 AIMS = {
-    ("few taps", False):            (Aim(128, 18,  256, 64, 1, 2, True),  Aim(128, 18,  256, 64, 1, 2, True)),
-    ("few taps", True):             (Aim(128, 18, 1024, 64, 1, 2, True),  Aim(128, 12, 1024, 64, 1, 2, True)),
-    ("many taps", False):           (Aim(256, 36,  256, 64, 1, 2, True),  Aim(256, 36,  256, 64, 1, 2, True)),
-    ("many taps", True):            (Aim(256, 52, 2048, 64, 1, 2, True),  Aim(256, 36, 1024, 64, 1, 2, False)),
-    ("wide taps", False):           (Aim(256, 36,  256, 64, 1, 4, False), Aim(256, 52,  128, 64, 1, 4, False)),
-    ("wide taps", True):            (Aim(256, 52, 2048, 64, 1, 2, False), Aim(256, 52, 2048, 64, 1, 2, False)),
-    ("volume, few taps", False):    (Aim(128, 26,  128, 64, 1, 2, False), Aim(128, 26,  128, 64, 1, 2, False)),
-    ("volume, few taps", True):     (Aim(128, 26, 1024, 64, 1, 1, False), Aim(128, 18, 1024, 64, 1, 1, False)),
-    ("volume, many taps", False):   (Aim(256, 36,  128, 64, 2, 2, False), Aim(256, 36,  128, 64, 1, 2, False)),
-    ("volume, many taps", True):    (Aim(256, 36, 1024, 64, 1, 1, False), Aim(256, 36, 1024, 64, 1, 1, False)),
+    ("few taps", False):            (Aim(256, 52,  512,  64, 1, 2, True),  Aim(128,  9,  128, 64, 1, 2, True)),
+    ("few taps", True):             (Aim(128, 26,  512, 128, 1, 2, True),  Aim(128, 12,  512, 64, 1, 1, True)),
+    ("many taps", False):           (Aim(256, 52,  512,  64, 1, 2, True),  Aim(128, 26,  256, 64, 1, 1, False)),
+    ("many taps", True):            (Aim(256, 52, 2048,  64, 1, 4, True),  Aim(128, 26,  512, 64, 1, 2, False)),
+    ("wide taps", False):           (Aim(256, 52,  256,  64, 1, 2, False), Aim(256, 52,  256, 64, 1, 2, False)),
+    ("wide taps", True):            (Aim(256, 52, 2048,  64, 1, 2, False), Aim(256, 52, 2048, 64, 1, 2, False)),
+    ("volume, few taps", False):    (Aim(128, 26,  128,  64, 4, 2, False), Aim(128, 18,  128, 64, 4, 2, False)),
+    ("volume, few taps", True):     (Aim(128, 26, 1024,  64, 1, 1, False), Aim(128,  9, 1024, 64, 1, 2, False)),
+    ("volume, many taps", False):   (Aim(128, 26,  128,  64, 2, 2, False), Aim(128, 18,  128, 64, 1, 1, False)),
+    ("volume, many taps", True):    (Aim(256, 52, 1024,  64, 1, 1, False), Aim(256, 36, 1024, 64, 1, 1, False)),
 }
 # fmt: on
 

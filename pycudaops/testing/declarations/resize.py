@@ -93,7 +93,7 @@ BENCHMARKS = [
     ("linear by 2, corners aligned", _MAPS, Resize(scale=2, align_corners=True)),
     ("linear by 1.5", _MAPS, Resize(scale=1.5)),
     ("linear by 0.75", (16, 64, 256, 256), Resize(scale=0.75, layout="NHWC")),
-    ("linear to 513, corners aligned", (8, 21, 129, 129), Resize(513, align_corners=True)),
+    ("linear to 257, corners aligned", (16, 64, 129, 129), Resize(257, align_corners=True)),
     ("cubic by 2", _MAPS, Resize(scale=2, mode="cubic")),
     ("antialiased linear by 0.25", _FRAMES, Resize(scale=0.25, antialias=True)),
     ("antialiased cubic by 0.25", _FRAMES, Resize(scale=0.25, mode="cubic", antialias=True)),
