@@ -18,7 +18,7 @@ struct Arrays {
     unsigned channels;
 
     // A group is COPIES images. If that does not divide their number, the last group overlaps the one before it, and
-    // writes the same values again.
+    // writes the same values again. Every sum spells out its `fma`s, so that all the copies round alike.
     __device__ __forceinline__ Index first_image(Index group) const { return min(group * COPIES, images - COPIES); }
 };
 

@@ -17,27 +17,33 @@ __device__ __forceinline__ Sums sum_along(const Axis& axis, int j, Term term) {
         const Sums terms = term(i);
 #pragma unroll
         for (int n = 0; n < COPIES * PIECE; n++)
-            sums.at[n] = weight != 0 ? sums.at[n] + weight * terms.at[n] : sums.at[n];
+            sums.at[n] = weight != 0 ? fma(weight, terms.at[n], sums.at[n]) : sums.at[n];
     });
     return sums;
 }
 
+// An item is a piece, a column, a row, a plane and a group of images, with the fastest first.
+struct Boxes {
+    Axis depth, down, across;
+    Divisor pieces, columns, rows, planes;
+    Index items;
+};
+
 // A thread owns PIECE channels of one result, in COPIES images.
-extern "C" __global__ void __launch_bounds__(256)
-resize_directly(const T* __restrict__ source, T* __restrict__ result, Blend<T> blend, const Arrays arrays,
-                const Axis depth, const Axis down, const Axis across, Index items, Divisor pieces, Divisor columns,
-                Divisor rows, Divisor planes) {
+__device__ __forceinline__ void sum_boxes(const T* source, T* result, const Blend<T>& blend, const Arrays& arrays,
+                                          const Boxes& boxes) {
     Index group = thread_index();
-    if (group >= items) return;
-    const Index channels = PLANAR ? 1 : arrays.channels, channel = PLANAR ? 0 : divmod_in_place(group, pieces) * PIECE;
-    const int column = divmod_in_place(group, columns), row = divmod_in_place(group, rows);
-    const int plane = VOLUME ? divmod_in_place(group, planes) : 0;
+    if (group >= boxes.items) return;
+    const Index channels = PLANAR ? 1 : arrays.channels;
+    const Index channel = PLANAR ? 0 : divmod_in_place(group, boxes.pieces) * PIECE;
+    const int column = divmod_in_place(group, boxes.columns), row = divmod_in_place(group, boxes.rows);
+    const int plane = VOLUME ? divmod_in_place(group, boxes.planes) : 0;
     const Pitches &in = arrays.source, &out = arrays.result;
     const Index image = arrays.first_image(group);
 
     const auto sum_of_plane = [&](int z) {
-        return sum_along(down, row, [&](int y) {
-            return sum_along(across, column, [&](int x) {
+        return sum_along(boxes.down, row, [&](int y) {
+            return sum_along(boxes.across, column, [&](int x) {
                 const Index at = image * in.image + z * in.plane + y * in.row + (x * channels + channel) * sizeof(T);
                 Sums values;
 #pragma unroll
@@ -47,7 +53,7 @@ resize_directly(const T* __restrict__ source, T* __restrict__ result, Blend<T> b
             });
         });
     };
-    const Sums sums = VOLUME ? sum_along(depth, plane, sum_of_plane) : sum_of_plane(0);
+    const Sums sums = VOLUME ? sum_along(boxes.depth, plane, sum_of_plane) : sum_of_plane(0);
     result = after(result + (column * channels + channel), image * out.image + plane * out.plane + row * out.row);
 #pragma unroll
     for (int c = 0; c < COPIES; c++) blend.write<PIECE>(after(result, c * out.image), sums.at + c * PIECE);

@@ -67,7 +67,7 @@ __device__ __forceinline__ void filter_down(const Tile& tile, const T* source) {
                         Real terms[Width];
                         widen<T, Width>(fetched[n / Taps][t], terms);
 #pragma unroll
-                        for (int i = 0; i < Width; i++) sums[r][i][copy] += weights[t] * terms[i];
+                        for (int i = 0; i < Width; i++) sums[r][i][copy] = fma(weights[t], terms[i], sums[r][i][copy]);
                     }
                 } while ((k += Taps) < span.count);
             }
@@ -138,13 +138,12 @@ __device__ __forceinline__ void filter_across(const Tile& tile, T* result, const
                     const int r = n / Taps / Width, i = n / Taps % Width, t = n % Taps;
                     // A row outside the tile repeats the work of the first, and is not stored.
                     const Real* const line = tile.middle_row(plane, r && row + r * gap < rows ? row + r * gap : row);
+                    const Real weight = taps.at[i].weights[t];
                     Real terms[values];
                     widen<Real, values>(load<values>(after(line, taps.at[i].offsets[t])), terms);
 #pragma unroll
-                    for (int v = 0; v < values; v++) {
-                        const Real term = taps.at[i].weights[t] * terms[v];
-                        sums[r][i][v] = is_first && t == 0 ? term : sums[r][i][v] + term;
-                    }
+                    for (int v = 0; v < values; v++)
+                        sums[r][i][v] = is_first && t == 0 ? weight * terms[v] : fma(weight, terms[v], sums[r][i][v]);
                 }
             };
             add(first_taps, true);

@@ -12,15 +12,14 @@
 #include "direct.cuh"
 #include "filters.cuh"
 
+// The plan chooses these, since it shares out the work to match (pycudaops/layers/resize/tiling.py).
 template <bool Many>
 struct Unrolling {
     static constexpr int down_taps = Many ? MANY_DOWN_TAPS : FEW_DOWN_TAPS;
     static constexpr int down_repeats = Many ? MANY_DOWN_REPEATS : FEW_DOWN_REPEATS;
-    static constexpr int down_singles = Many ? MANY_DOWN_SINGLES : FEW_DOWN_SINGLES;
     static constexpr int across_taps = Many ? MANY_ACROSS_TAPS : FEW_ACROSS_TAPS;
     static constexpr int across_width = PIECE > 1 ? 1 : Many ? MANY_ACROSS_WIDTH : FEW_ACROSS_WIDTH;
     static constexpr int across_repeats = Many ? MANY_ACROSS_REPEATS : FEW_ACROSS_REPEATS;
-    static constexpr int across_singles = Many ? MANY_ACROSS_SINGLES : FEW_ACROSS_SINGLES;
 };
 
 // Asks L2 for the tile's source in a pass that starts at `group`, one line of 128 bytes for each item. The filter down
@@ -87,13 +86,15 @@ __device__ __forceinline__ void resize(const T* source, T* result, const Blend<T
         else __syncthreads();  // The last pass may still be reading the middle array.
 
         if (PIECE > 1 || tiling.source_width > 1) filter_down<kVector, U::down_repeats, U::down_taps>(tile, source);
-        else filter_down<1, U::down_singles, U::down_taps>(tile, source);
+        else filter_down<1, SINGLE_REPEATS, U::down_taps>(tile, source);
         if (group + pass_groups < end_group) prefetch(tile, source, group + pass_groups, end_group);
         __syncthreads();
-        if (U::across_width > 1 && tiling.result_width > 1)
-            filter_across<U::across_width, U::across_repeats, U::across_taps>(tile, result, blend);
+        if (U::across_width >= 4 && tiling.result_width == 4)
+            filter_across<U::across_width, 1, U::across_taps>(tile, result, blend);
+        else if (U::across_width >= 2 && tiling.result_width == 2)
+            filter_across<PIECE == 1 ? 2 : 1, 1, U::across_taps>(tile, result, blend);
         else
-            filter_across<1, U::across_singles, U::across_taps>(tile, result, blend);
+            filter_across<1, U::across_repeats, U::across_taps>(tile, result, blend);
     }
 }
 
@@ -108,3 +109,8 @@ resize_many_taps(const T* __restrict__ source, T* __restrict__ result, Blend<T> 
     resize<Unrolling<true>>(source, result, blend, arrays, tiling);
 }
 #endif
+
+extern "C" __global__ void __launch_bounds__(256)
+resize_directly(const T* __restrict__ source, T* __restrict__ result, Blend<T> blend, Arrays arrays, Boxes boxes) {
+    sum_boxes(source, result, blend, arrays, boxes);
+}

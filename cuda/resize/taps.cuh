@@ -103,9 +103,9 @@ struct Axis {
             }
         } else {  // Taps beyond an end are dropped, and the others are scaled to a sum of 1.
             const Span taps = inputs_of(d);
-            const Real middle = from_edge(d), narrowing = step > 1 ? inverse : 1;
+            const Real narrowing = step > 1 ? inverse : 1;
             const auto unscaled = [&](int i) {
-                return MODE == area ? 1 : kernel_at(product(i - middle + Real(0.5), narrowing));
+                return MODE == area ? 1 : kernel_at(product(product_less(d + centre, step, i + shift), narrowing));
             };
             Real total = MODE == area ? taps.count : 0;
             for (int i = taps.first; MODE != area && i < taps.end(); i++) total += unscaled(i);

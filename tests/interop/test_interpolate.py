@@ -57,9 +57,13 @@ def test_pytorchs_own_samples_do_not_fall_back(mode, device):
 
             found, wide = through_our_operator(call, sample.input), torch.float32 if dtype.itemsize == 2 else dtype
             expected = [each.to(dtype) for each in both_passes(partial(call, functional), sample.input.to(wide))]
-            # Far along a side, PyTorch's own kernels differ in how they round positions.
+            # Far along a side, PyTorch's CPU rounds positions otherwise than its CUDA kernels, which we follow.
             is_large = sample.input.shape[-1] > 100 and dtype != torch.float64
-            tolerances = {"atol": 2e-3, "rtol": max(torch.finfo(dtype).eps, 1e-5)} if is_large else {}
+            tolerances = (
+                {"atol": 5e-5 if device == "cuda" else 2e-3, "rtol": max(torch.finfo(dtype).eps, 1e-5)}
+                if is_large
+                else {}
+            )
             assert_close(found, expected, **tolerances, msg=lambda text, sample=sample: f"{sample.summary()}\n{text}")
             count += 1
     assert count >= 4 * 6

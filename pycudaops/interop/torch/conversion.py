@@ -36,7 +36,7 @@ _Model = TypeVar("_Model", bound=nn.Module)
 _LEAST_UPSAMPLED = 2**24  # elements of the result, in a nearest mode
 _LEAST_INTERPOLATED = 2**23  # and in any other
 # Our backward pass runs Python, which slows a training step unless the card is its limit.
-_LEAST_INTERPOLATED_WITH_GRADIENT = 2**25
+_LEAST_INTERPOLATED_WITH_GRADIENT = 2**26
 _LEAST_BLURRED = 2**21  # elements of the input
 # The compiler fuses the padding, and calls an operator of ours more slowly than its own.
 _LEAST_BLURRED_COMPILED = 2**24

@@ -54,9 +54,7 @@ class _Resizing(Op):
         if any(surely(side < 1) or surely(side > MAX_SIDE) for side in sides):
             raise ValueError(f"{x.name} has sides {sides}, but each must be from 1 to 2^30")
         if any(surely(side < 1) or surely(side > MAX_SIDE) for side in resized):
-            cause = (
-                f"size is {self.size}" if self.size else f"scale is {self.scale}, which makes {sides} into {resized}"
-            )
+            cause = f"size is {self.size}" if self.size else f"scale {self.scale} makes {sides} into {resized}"
             raise ValueError(f"{cause}, but each side must be from 1 to 2^30")
         return with_sides(x.shape, self.layout, *resized)
 
@@ -77,13 +75,13 @@ class _Resizing(Op):
         sides = SIDE_AXES[self.layout]
         inputs, outputs = input_shape[sides], self.resized_shape(ArraySpec(input_shape, dtype))[sides]
         precision = _FLOAT64 if self.steps else _FLOAT32 if self.mode in NEAREST_MODES else accumulator_type(dtype)
-        options = {"mode": self.mode, "align_corners": self.align_corners, "antialias": self.antialias}
+        options: dict[str, Any] = {"mode": self.mode, "align_corners": self.align_corners, "antialias": self.antialias}
         axes = []
         for given, made, step in zip(inputs, outputs, self.steps or self._steps(inputs, outputs), strict=True):
             # Only a direct call of a PyTorch operator can fail this. The kernels' tables count on it.
             if not 0 <= (made - 1) * step <= given:
                 raise ValueError(f"a step of {step} does not take a side of {given} to one of {made}")
-            axes.append(Axis.of(given, made, step, precision=precision, **options))  # type: ignore[arg-type]
+            axes.append(Axis.of(given, made, step, precision=precision, **options))
         return axes
 
     def whole_scale(self, axes: list[Axis]) -> tuple[int, ...] | None:

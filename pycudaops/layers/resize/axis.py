@@ -69,9 +69,19 @@ class Axis(NamedTuple):
         width = 2 * self.support * self.inverse + rounding if self.step else self.outputs
         return Reach(self.outputs, self.inputs, self.inverse, width)
 
+    def _centres(self) -> Array:
+        return np.asarray(np.arange(self.outputs).astype(self.precision) + self.centre)
+
     def _from_edge(self) -> Array:
-        real = self.precision.type
-        return np.asarray((np.arange(self.outputs).astype(real) + real(self.centre)) * real(self.step))
+        return self._centres() * self.step
+
+    def _past(self, inputs: Array) -> Array:
+        """Return how far each output lies past its row of `inputs`.
+
+        A fused multiply-add rounds once, and so does this, since float64 holds the product of two float32s.
+        """
+        places = inputs.astype(self.precision) + self.shift
+        return np.asarray(self._centres()[:, None] * np.float64(self.step) - places, self.precision)
 
     def nearest(self) -> Array:
         """Return the input that each output copies."""
@@ -98,9 +108,7 @@ class Axis(NamedTuple):
         if self.kind == "nearest":
             return self.nearest()[:, None], np.ones((self.outputs, 1), real)
         if self.has_fixed_taps:
-            # A fused multiply-add rounds once, and so does this, since float64 holds the product of two float32s.
-            outputs = np.arange(self.outputs).astype(real)[:, None] + real(self.centre)
-            positions = (outputs * np.float64(self.step) - self.shift).astype(real)
+            positions = self._past(np.zeros(1, np.intp))
             offsets, whole = np.arange(FIXED_TAPS[self.kind]) - (FIXED_TAPS[self.kind] // 2 - 1), np.floor(positions)
             return whole.astype(np.intp) + offsets, self._kernel_at(offsets.astype(real) - (positions - whole))
         first, end = self._windows()
@@ -108,7 +116,7 @@ class Axis(NamedTuple):
         weights = (taps < end).astype(real)
         if self.kind != "area":
             narrowing = real(self.inverse if self.step > 1 else 1)
-            weights *= self._kernel_at((taps.astype(real) - self._from_edge()[:, None] + real(0.5)) * narrowing)
+            weights *= self._kernel_at(self._past(taps) * narrowing)
         totals = weights.sum(axis=1, keepdims=True)
         return taps, weights / np.where(totals == 0, 1, totals)
 

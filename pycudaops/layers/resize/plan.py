@@ -76,6 +76,7 @@ def plan_resize(p: Planner, axes: list[Axis], layout: str, source: Buffer, resul
         COPIES=packing.copies,
         BLEND=p.blends,
         WIDE_INDEX=needs_wide_index(source.nbytes, result.nbytes),
+        SINGLE_REPEATS=tiling.SINGLE_REPEATS,
         **_unrolling_macros(packing, problem.taps, problem.is_fixed),
     )
     pitches = {"source": _pitches(given, source.itemsize), "result": _pitches(made, source.itemsize)}
@@ -94,13 +95,9 @@ def _direct(problem: Problem, axes: list[Axis]) -> dict[str, Any]:
     counts = {"planes": problem.depth.results, "rows": problem.down.results, "columns": problem.across.results}
     counts["pieces"] = problem.channels // problem.packing.piece
     items = problem.groups * prod(counts.values())
-    return {
-        "grid": ceil_div(items, _DIRECT_THREADS),
-        "block": _DIRECT_THREADS,
-        "items": items,
-        **{name: axis.struct() for name, axis in zip(_AXES, axes, strict=True)},
-        **{name: divisor(count) for name, count in counts.items()},
-    }
+    boxes: dict[str, Any] = {name: axis.struct() for name, axis in zip(_AXES, axes, strict=True)}
+    boxes |= {name: divisor(count) for name, count in counts.items()} | {"items": items}
+    return {"grid": ceil_div(items, _DIRECT_THREADS), "block": _DIRECT_THREADS, "boxes": boxes}
 
 
 def _lanes(tile: Tile, pieces: int, across: int, steps: int) -> dict[str, Any]:
@@ -119,13 +116,13 @@ def _work(problem: Problem, tile: Tile) -> dict[str, Any]:
     """Return the fields of `Tiling` that share out a tile's work among its threads."""
     piece, elements = problem.packing.piece, problem.row_elements(tile.columns, tile.channels)
     unrolling, pieces = tiling.unrolling(problem.packing, problem.taps, problem.has_many_taps), tile.channels // piece
-    width = unrolling.across_width if piece == 1 and problem.result_width >= unrolling.across_width else 1
-    steps = ceil_div(tile.rows, unrolling.across_repeats if width > 1 else unrolling.across_singles)
+    width = tiling.across_width(problem)
+    steps = tile.rows if width > 1 else ceil_div(tile.rows, unrolling.across_repeats)
     if piece > 1:
         down = _lanes(tile, pieces, ceil_div(elements // tile.channels, unrolling.down_repeats), tile.rows)
         across = _lanes(tile, pieces, tile.columns, steps)
     else:  # A row is flat.
-        repeats = unrolling.down_repeats if problem.source_width > 1 else unrolling.down_singles
+        repeats = unrolling.down_repeats if problem.source_width > 1 else tiling.SINGLE_REPEATS
         down = _lanes(tile, 1, ceil_div(elements, problem.source_width * repeats), tile.rows)
         across = _lanes(tile, 1, tile.columns * pieces // width, steps)
     lines, rows = ceil_div(elements * problem.packing.itemsize, _CACHE_LINE_BYTES), problem.down.sources_of(tile.rows)

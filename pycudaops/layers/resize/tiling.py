@@ -13,6 +13,9 @@ _MOST_ROWS = 256
 _LONGEST_ROW = 2**30  # elements, which the tiles count in 32 bits
 _WIDE_TAPS = 6.5
 
+SINGLE_REPEATS = 2
+"""Those of the filter down, where rows are not whole vectors."""
+
 _LEAST_TILE_BYTES = 8 * 1024
 _LEAST_BLOCKS = 3  # for each multiprocessor. A small array gets smaller tiles, so that there are this many.
 _LEAST_BLOCKS_WITH_PASSES = 8
@@ -20,26 +23,33 @@ _FEW_LOADS = 2**20  # in all, without tiles. Up to here, a block's tables and ba
 
 
 class Unrolling(NamedTuple):
-    """The arguments of the two filters in cuda/resize/filters.cuh. `singles` are the repeats for single elements."""
+    """The arguments of the two filters in cuda/resize/filters.cuh."""
 
     down_taps: int
-    down_repeats: int
-    down_singles: int
+    down_repeats: int  # of vectors
     across_taps: int
-    across_width: int
-    across_repeats: int
-    across_singles: int
+    across_width: int  # the most, where channels are not vectors
+    across_repeats: int  # at a width of 1. Any other takes one row at a time.
     resident_blocks: int  # of 256 threads on each multiprocessor, which caps the registers
 
 
 @cache
 def unrolling(packing: Packing, taps: int, has_many_taps: bool) -> Unrolling:
     """`taps` are those of the mode. A thread has about 16 sums, and at most 32 registers of loads in flight."""
-    repeats, vector = packing.vector // packing.cell, packing.vector
+    repeats, is_flat = packing.vector // packing.cell, packing.piece == 1
     if has_many_taps:
         at_once = 2 if taps == 1 else 4
-        return Unrolling(at_once if packing.itemsize <= 2 else 2, repeats, 2, at_once, 2, 1, 2, 3)
-    return Unrolling(taps, max(repeats // 2, 1) if taps == 4 else repeats, 2, taps, vector, 1, 2, 3)
+        return Unrolling(at_once if packing.itemsize <= 2 else 2, repeats, at_once, 2, 4 if is_flat else 2, 3)
+    if taps == 4:  # The offsets and weights of four results would not stay in registers.
+        return Unrolling(taps, max(repeats // 2, 1), taps, 2, 1 if is_flat else 2, 4 if is_flat else 3)
+    return Unrolling(taps, repeats, taps, packing.vector, 2, 3)
+
+
+def across_width(problem: Problem) -> int:
+    """Return the pieces that a thread of the filter across owns. Wide filters do better to share weights among rows."""
+    if problem.packing.piece > 1 or problem.across.width > _WIDE_TAPS:
+        return 1
+    return min(problem.result_width, unrolling(problem.packing, problem.taps, problem.has_many_taps).across_width)
 
 
 class Aim(NamedTuple):
@@ -57,11 +67,12 @@ class Aim(NamedTuple):
 # By the situation, and by whether channels move as vectors: one aim for 16-bit types, and one for wider ones.
 # fmt: off
 AIMS = {
-    ("few taps", False):            (Aim(256, 52,  512,  64, 1, 2, True),  Aim(128,  9,  128, 64, 1, 2, True)),
+    ("few taps", False):            (Aim(128, 18,  256,  64, 1, 2, True),  Aim(128,  9,  128, 64, 1, 2, True)),
+    ("few taps, odd rows", False):  (Aim(256, 18,  512,  64, 1, 1, True),  Aim(256, 18,  512, 64, 1, 1, True)),
     ("few taps", True):             (Aim(128, 26,  512, 128, 1, 2, True),  Aim(128, 12,  512, 64, 1, 1, True)),
     ("many taps", False):           (Aim(256, 52,  512,  64, 1, 2, True),  Aim(128, 26,  256, 64, 1, 1, False)),
     ("many taps", True):            (Aim(256, 52, 2048,  64, 1, 4, True),  Aim(128, 26,  512, 64, 1, 2, False)),
-    ("wide taps", False):           (Aim(256, 52,  256,  64, 1, 2, False), Aim(256, 52,  256, 64, 1, 2, False)),
+    ("wide taps", False):           (Aim(256, 52,  256,  64, 1, 1, False), Aim(256, 26,  192, 64, 1, 2, False)),
     ("wide taps", True):            (Aim(256, 52, 2048,  64, 1, 2, False), Aim(256, 52, 2048, 64, 1, 2, False)),
     ("volume, few taps", False):    (Aim(128, 26,  128,  64, 4, 2, False), Aim(128, 18,  128, 64, 4, 2, False)),
     ("volume, few taps", True):     (Aim(128, 26, 1024,  64, 1, 1, False), Aim(128,  9, 1024, 64, 1, 2, False)),
@@ -75,7 +86,9 @@ def situation(problem: Problem) -> str:
     taps = "many taps" if problem.has_many_taps else "few taps"
     if problem.is_volume:
         return f"volume, {taps}"
-    return "wide taps" if problem.most_taps > _WIDE_TAPS else taps
+    if problem.most_taps > _WIDE_TAPS:
+        return "wide taps"
+    return "few taps, odd rows" if problem.result_width == 1 and not problem.has_many_taps else taps
 
 
 def _evenly(total: int, most: int, unit: int = 1) -> int:

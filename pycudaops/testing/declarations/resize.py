@@ -24,6 +24,7 @@ def cases() -> Iterator[Case]:
     yield from both_passes(Resize((21, 33), align_corners=True), (5, 1, 11, 17), "float16", offsets=(1, 3))
     yield from both_passes(Resize(scale=(0.7, 1.3)), (3, 11, 9, 8), "float16")
     yield from both_passes(Resize((30, 20)), (2, 2, 1, 1), "float16")
+    yield from both_passes(Resize((5, 7)), (1, 4, 11, 14), "float16")
     layer = Resize(scale=(1.5, 0.8), antialias=True, layout="NHWC")
     yield from both_passes(layer, (2, 136, 13, 9), "bfloat16", alpha=0.7, beta=-0.3)
     yield from both_passes(Resize((5, 28), mode="cubic", layout="NHWC"), (3, 3, 3, 12), special=(nan, -inf))
