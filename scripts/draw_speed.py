@@ -30,11 +30,11 @@ def bars_of(report: dict[str, Any]) -> Bars:
         has_peer = any(row["pytorch_ms"] for row in rows.values())
         for label, row in rows.items():
             # Beside PyTorch, only rows that both have run are compared.
-            if "NHWC" in label or "CHWN" in label or (has_peer and not row["pytorch_ms"]):
+            if "HWC" in label or "CHWN" in label or (has_peer and not row["pytorch_ms"]):
                 continue
             times = {OURS: row["ms"]}
             if has_peer:
-                layouts = row, rows[label.replace("NCHW", "NHWC")]
+                layouts = row, rows.get(label.replace("NCHW", "NHWC"), row)
                 times[EAGER] = min(each["pytorch_ms"]["eager"] for each in layouts)
             if "compiled" in row["pytorch_ms"]:
                 times[COMPILED] = row["pytorch_ms"]["compiled"]

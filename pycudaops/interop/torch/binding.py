@@ -24,19 +24,21 @@ from pycudaops.extend.interface import Interface, infer_results
 from pycudaops.interop.torch.autograd import BackwardRules, Family, ForwardRules
 from pycudaops.interop.torch.dispatch import Operator, Rules
 from pycudaops.interop.torch.portable import PORTABLE
-from pycudaops.interop.torch.settings import NHWC, Request, Settings, SettingsFormat
+from pycudaops.interop.torch.settings import Request, Settings, SettingsFormat, channels_to_end
 from pycudaops.runtime.arrays import view
 from pycudaops.runtime.arrays.torch import element_type, torch_type
 
 
 def is_channels_last(x: Tensor) -> bool:
     strides = x.stride()
-    return len(strides) == 4 and strides[1] == 1 and strides[3] > 1
+    return len(strides) in (4, 5) and strides[1] == 1 and strides[-1] > 1
 
 
 def _to_nchw(y: Tensor) -> Tensor:
-    """Reorder the axes of a new NHWC result in place, since autograd forbids changing a result that is a view."""
-    return y.transpose_(1, 3).transpose_(2, 3)
+    """Reorder the axes of a new channels-last result in place, since autograd forbids changing one that is a view."""
+    for axis in range(1, y.ndim - 1):
+        y.transpose_(axis, -1)
+    return y
 
 
 def _each(function: Callable[[Tensor], Any], tensors: Any) -> Any:
@@ -47,7 +49,7 @@ def _each(function: Callable[[Tensor], Any], tensors: Any) -> Any:
 
 
 def _as_planned(tensors: Sequence[Any], is_channels_last: bool) -> Any:
-    return _each(lambda tensor: tensor.permute(NHWC), tensors) if is_channels_last else tensors
+    return _each(lambda tensor: tensor.movedim(1, -1), tensors) if is_channels_last else tensors
 
 
 class _Pass:
@@ -167,11 +169,11 @@ class _Pass:
             return None
         scalars = dict(zip(self.interface.scalars, arguments[self.tensor_count :], strict=False))
         results = function(op, *_as_planned(arguments[: self.tensor_count], request.is_channels_last), **scalars)
-        return _each(lambda y: y.permute(0, 3, 1, 2), results) if request.is_channels_last else results
+        return _each(lambda y: y.movedim(-1, 1), results) if request.is_channels_last else results
 
 
 def _planned_shape(shape: Shape, request: Request) -> Shape:
-    return tuple(shape[axis] for axis in NHWC) if request.is_channels_last else shape
+    return channels_to_end(shape) if request.is_channels_last else shape
 
 
 class _BackwardPass(_Pass):

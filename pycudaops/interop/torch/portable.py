@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -11,9 +12,11 @@ from pycudaops.extend import Op
 from pycudaops.layers.argsort import Sort
 from pycudaops.layers.blur import Blur
 from pycudaops.layers.channel_max_pool import PoolChannels
+from pycudaops.layers.image import axes_from, axes_to
 from pycudaops.layers.nearest_upsample import RepeatPixels
 from pycudaops.layers.pooling import Pool
 from pycudaops.layers.pooling.reference import PADDING_MODES
+from pycudaops.layers.resize import Resample, pytorchs_mode
 from pycudaops.layers.warp import Sample
 
 _FAR = 2.0**22  # pixels of flow, which is beyond any image
@@ -21,10 +24,9 @@ _FAR = 2.0**22  # pixels of flow, which is beyond any image
 
 def _in_nchw(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def permuting(op: Any, *images: Tensor) -> Tensor:
-        if op.layout == "NCHW":
+        if op.layout.startswith("NC"):
             return function(op, *images)
-        y = function(op, *(x.permute([op.layout.index(axis) for axis in "NCHW"]) for x in images))
-        return y.permute(["NCHW".index(axis) for axis in op.layout])
+        return function(op, *(x.permute(axes_from(op.layout)) for x in images)).permute(axes_to(op.layout))
 
     return permuting
 
@@ -38,13 +40,13 @@ def _reflected(x: Tensor, dim: int, before: int, after: int) -> Tensor:
     return x.index_select(dim, torch.minimum(places, period - places))
 
 
-def _pool(op: Pool, x: Tensor) -> Tensor:
+def _pool_in_nchw(op: Pool, x: Tensor) -> Tensor:
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # This imports SymPy, which is slow.
 
     if isinstance(x.shape[1], torch.SymInt):  # A convolution's groups are a constant, so free channels join the batch.
-        return _pool(op, x.flatten(0, 1)[:, None])[:, 0].unflatten(0, x.shape[:2])
-    channels, down, across = int(x.shape[1]), op.down, op.across
-    for dim, axis in ((2, down), (3, across)):
+        return _pool_in_nchw(op, x.flatten(0, 1)[:, None])[:, 0].unflatten(0, x.shape[:2])
+    channels, dims = int(x.shape[1]), range(2, x.ndim)
+    for dim, axis in zip(dims, op.filters, strict=True):
         ends = axis.before, axis.after
         # Runtimes have a faster kernel for one reflection, which is enough where the side is longer than the padding.
         side = x.shape[dim] if isinstance(x.shape[dim], torch.SymInt) else int(x.shape[dim])
@@ -52,21 +54,35 @@ def _pool(op: Pool, x: Tensor) -> Tensor:
             x = _reflected(x, dim, *ends)
         elif any(ends):
             mode = PADDING_MODES["zeros"] if axis.mode == "zeros" else axis.mode
-            x = functional.pad(x, (0, 0, *ends) if dim == 2 else (*ends, 0, 0), mode)
-    for taps, strides in (([[tap] for tap in down.taps], (down.stride, 1)), ([across.taps], (1, across.stride))):
-        weights = torch.tensor([[taps]] * channels, dtype=x.dtype, device=x.device)
-        x = functional.conv2d(x, weights, stride=strides, groups=channels)
+            x = functional.pad(x, [end * (each == dim) for each in reversed(dims) for end in ends], mode)
+    convolve = (functional.conv1d, functional.conv2d, functional.conv3d)[len(dims) - 1]
+    for dim, axis in zip(dims, op.filters, strict=True):
+        taps = np.reshape([axis.taps] * channels, (channels, 1, *(-1 if each == dim else 1 for each in dims)))
+        weights = torch.tensor(taps.tolist(), dtype=x.dtype, device=x.device)
+        x = convolve(x, weights, stride=[axis.stride if each == dim else 1 for each in dims], groups=channels)
     return x
 
 
+def _pool(op: Pool, x: Tensor) -> Tensor:
+    return _in_nchw(_pool_in_nchw)(op.fitted_to(x.shape), x)
+
+
 def _blur(op: Blur, x: Tensor, *, sigma_y: float, sigma_x: float) -> Tensor:
-    return _in_nchw(_pool)(Pool(*op.filters(sigma_y, sigma_x), op.layout), x)
+    return _pool(Pool(op.filters(sigma_y, sigma_x), op.layout), x)
 
 
 def _repeat_pixels(op: RepeatPixels, x: Tensor) -> Tensor:
     if x.is_floating_point():
         return functional.interpolate(x, scale_factor=tuple(map(float, op.scale)))
-    return x[:, :, :, None, :, None].expand(-1, -1, -1, op.scale[0], -1, op.scale[1]).flatten(4).flatten(2, 3)
+    for dim, scale in enumerate(op.scale, 2):
+        sizes = [scale if each == dim + 1 else -1 for each in range(x.ndim + 1)]
+        x = x.unsqueeze(dim + 1).expand(sizes).flatten(dim, dim + 1)
+    return x
+
+
+def _resample(op: Resample, x: Tensor) -> Tensor:
+    mode = pytorchs_mode(op.mode, x.ndim - 2)
+    return functional.interpolate(x, op.size, op.scale, mode, op.align_corners or None, antialias=op.antialias)
 
 
 def _sort(op: Sort, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,9 +119,10 @@ def _pool_channels(op: PoolChannels, x: Tensor) -> tuple[Tensor, Tensor]:
 
 PORTABLE: dict[type[Op], Callable[..., Any]] = {
     Sample: _in_nchw(_warp),
-    Pool: _in_nchw(_pool),
+    Pool: _pool,
     Blur: _blur,
     PoolChannels: _pool_channels,
     RepeatPixels: _in_nchw(_repeat_pixels),
+    Resample: _in_nchw(_resample),
     Sort: _sort,
 }
