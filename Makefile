@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test quick lint oldest-nvcc oldest-versions
 
-# If the set-up fails it says why, and the demo still runs, on NumPy.
+# If the set-up fails it says why. The demo still runs, with NVRTC if there is one, and otherwise on NumPy.
 run: .venv/demo.stamp
 	-@if $(HAS_DRIVER) && ! $(HAS_PYCUDA); then $(BIN)/pycudaops setup-gpu; fi
 	$(BIN)/python scripts/demo.py

@@ -1,5 +1,5 @@
-"""Takes crops of scikit-image's photographs through two layers and back, matches its stereo pair, and
-finds that pair's flow. It saves pictures, of which the flow's goes beside PICTURE, as flow.png.
+"""Takes crops of scikit-image's photographs through three layers and back. On its stereo pair it builds a cost volume,
+matches, and finds the flow. It saves pictures, of which the flow's goes beside PICTURE, as flow.png.
 
 usage: demo.py [PICTURE [MATCHES_PICTURE [DOWNSCALE]]]
 """
@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 import skimage.data
 from matplotlib.figure import Figure
+from numpy.lib.stride_tricks import sliding_window_view
 
-from pycudaops import Error, GaussianPool, KernelRegistry, NearestUpsample
+from pycudaops import Correlation, Error, GaussianPool, NearestUpsample, Resize
 from pycudaops.core.elements import Array
 from pycudaops.extend import Stopwatch
 from pycudaops.flow import Flow
@@ -24,6 +25,7 @@ from pycudaops.images import accuracy
 from pycudaops.jobs.match_picture import shade
 from pycudaops.jobs.matches import Matched, Output, save
 from pycudaops.matching import Matcher, densify
+from pycudaops.runtime.gpu import Gpu
 from pycudaops.testing.cases import scenes
 from pycudaops.testing.checks.attempts import locate
 from pycudaops.testing.checks.compare import compare
@@ -31,11 +33,15 @@ from pycudaops.testing.timing import chart
 
 PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket")
 SIDE = 288
+PATCH, FARTHEST = 7, 64  # pixels: the side of a feature's patch, and the longest shift
 
-pool, upsample = GaussianPool(9, 4, 4, sigma=2.2, padding_mode="reflect"), NearestUpsample(4)
+pool, upsample = GaussianPool(9, 4, 4, sigma=2.2, padding_mode="reflect"), NearestUpsample(2)
+resize = Resize(scale=2, mode="linear")
 STEPS: dict[str, Callable[..., Any]] = {
     "GaussianPool.fprop": pool.fprop,
     "NearestUpsample.fprop": upsample.fprop,
+    "Resize.fprop": resize.fprop,
+    "Resize.bprop": resize.bprop,
     "NearestUpsample.bprop": upsample.bprop,
     "GaussianPool.bprop": pool.bprop,
 }
@@ -54,19 +60,16 @@ def load_batch(count: int) -> Array:
 
 
 def run_on_gpu(batch: Array) -> list[Array]:
-    with KernelRegistry():
-        from pycuda import gpuarray
-
-        stopwatch = Stopwatch()
-        copy_rate, stages, array = stopwatch.copy_rate(), [batch], gpuarray.to_gpu(batch)
-        for name, step in STEPS.items():
-            result = step(array)
-            stages.append(result.get())
-            compare(stages[-1], step(stages[-2]))
-            ms = stopwatch.milliseconds(partial(step, array, out=result))
-            share = (array.nbytes + result.nbytes) / copy_rate / ms
-            print(f"{name:<22} {result.shape!s:<20} {ms:6.3f} ms  {share:4.0%} of the floor  matches NumPy")
-            array = result
+    gpu, stopwatch = Gpu.default(), Stopwatch()
+    copy_rate, stages, array = stopwatch.copy_rate(), [batch], gpu.upload(batch)
+    for name, step in STEPS.items():
+        result = step(array)
+        stages.append(gpu.download(result))
+        compare(stages[-1], step(stages[-2]))
+        ms = stopwatch.milliseconds(partial(step, array, out=result))
+        share = (array.nbytes + result.nbytes) / copy_rate / ms
+        print(f"{name:<22} {result.shape!s:<20} {ms:6.3f} ms  {share:4.0%} of the floor  matches NumPy")
+        array = result
     return stages
 
 
@@ -80,7 +83,7 @@ def run_on_numpy(batch: Array) -> list[Array]:
 
 
 def draw(stages: list[Array]) -> Figure:
-    figure = Figure(figsize=(11, 9), layout="constrained")
+    figure = Figure(figsize=(15, 9), layout="constrained")
     grid = figure.subplots(len(PHOTOGRAPHS), len(stages))
     for panels, title, stage in zip(grid.T, ["input", *STEPS], stages, strict=True):
         panels[0].set_title(f"{title}\n{stage.shape[2]} x {stage.shape[3]}", fontsize=10)
@@ -89,6 +92,26 @@ def draw(stages: list[Array]) -> Figure:
             panel.imshow((image.transpose(1, 2, 0) * brightness).clip(0, 1))
             panel.set_axis_off()
     return figure
+
+
+def correlate_motorcycle(device: str) -> None:
+    """A pixel's feature is the patch around it, with a mean of 0 and a length of 1, so products are correlations."""
+    *pair, truth = scenes.motorcycle()
+    greys = [np.pad(image.mean(axis=-1, dtype=np.float32), PATCH // 2, "edge") for image in pair]
+    patches = sliding_window_view(np.stack(greys), (PATCH, PATCH), axis=(1, 2)).reshape(2, 1, *truth.shape[:2], -1)
+    patches = patches - patches.mean(axis=-1, keepdims=True)
+    a, b = patches / (np.linalg.norm(patches, axis=-1, keepdims=True) + 1e-3)
+    layer = Correlation((0, FARTHEST), mean=False, layout="NHWC")
+    if device == "gpu":
+        maps = [Gpu.default().upload(each) for each in (a, b)]
+        ms = Stopwatch().milliseconds(partial(layer.fprop, *maps, out=(result := layer.fprop(*maps))))
+        volume = Gpu.default().download(result)
+    else:
+        start, volume = time.perf_counter(), layer.fprop(a, b)
+        ms = 1000 * (time.perf_counter() - start)
+    errors = np.abs(volume[0].argmax(axis=-1) - FARTHEST - truth[..., 0])
+    right = np.mean(errors[np.isfinite(errors)] < 1)
+    print(f"Correlated the motorcycle pair at {volume.shape[-1]} shifts in {ms:,.2f} ms: {right:.1%} peak within 1 px.")
 
 
 def match_motorcycle(device: str, downscale: int, path: Path) -> None:
@@ -133,6 +156,7 @@ def main(picture: str = "demo.png", matches_picture: str = "matches.png", downsc
         print(f"No GPU: {error}.\nRunning on NumPy instead.")
         run, count, device = run_on_numpy, 16, "cpu"
     chart.save(draw(run(load_batch(count))), Path(picture))
+    correlate_motorcycle(device)
     match_motorcycle(device, int(downscale), Path(matches_picture))
     flow_of_motorcycle(device, flow_picture := Path(picture).with_name("flow.png"))
     print(f"Saved {picture}, {matches_picture} and {flow_picture}.")

@@ -86,7 +86,8 @@ assert torch.ops.pycudaops.add_norm
 def test_demo(python, gpu_name, tmp_path):
     process = python(ROOT / "scripts/demo.py", tmp_path / "demo.png", tmp_path / "matches.png", 2 if gpu_name else 5)
     assert process.returncode == 0, process.stderr
-    assert process.stdout.count("matches NumPy" if gpu_name else " ms\n") == 4
+    assert process.stdout.count("matches NumPy" if gpu_name else " ms\n") == 6
+    assert float(re.search(r"([\d.]+)% peak within 1 px", process.stdout)[1]) > 60
     assert (gpu_name or "Running on NumPy instead") in process.stdout
     assert float(re.search(r"matches, ([\d.]+)% within 10 px", process.stdout)[1]) > 90
     assert all(

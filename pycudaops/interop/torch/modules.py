@@ -52,12 +52,10 @@ class LayerBinding(Binding):
         derivatives, forward = self.derivatives, self.derivatives.forward
         self.result_count, self.adapts_layout = len(forward.results), op_class.adapts_layout
         self.of_one_type = [forward.inputs.index(name) for name in op_class.inputs_of_one_type]
-        # If all the results are constant, no gradient reaches the layer, so none can be lost.
-        lacking = () if len(op_class.constant_results) == self.result_count else derivatives.constant_inputs
         self.without_gradient = [
             (place, name)
             for place, name in enumerate((*forward.inputs, *forward.scalars))
-            if name in (*lacking, *forward.scalars)
+            if name in (*derivatives.inputs_that_lose_gradients, *forward.scalars)
         ]
 
     def forget(self) -> None:
