@@ -103,7 +103,7 @@ struct Axis {
             }
         } else {  // Taps beyond an end are dropped, and the others are scaled to a sum of 1.
             const Span taps = inputs_of(d);
-            const Real narrowing = step > 1 ? inverse : 1;
+            const Position narrowing = step > 1 ? inverse : 1;
             const auto unscaled = [&](int i) {
                 return MODE == area ? 1 : kernel_at(product(product_less(d + centre, step, i + shift), narrowing));
             };

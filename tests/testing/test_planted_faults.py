@@ -60,7 +60,7 @@ def plant(monkeypatch, tmp_path):
         ),
         (
             upsample,
-            ("pooling/nearest_upsample.cu", "copy < SCALE_Y", "copy < SCALE_Y + (origin < 32)"),
+            ("pooling/nearest_upsample.cu", "copy < kCopies", "copy < kCopies + (origin < 32)"),
             KernelFault,
             "a write outside shared memory and the call's arrays",
         ),
