@@ -30,6 +30,7 @@ STORED = {
     "Flow-0.1.0": Flow(quality="fast", layout="CHW", detect_cuts=False, device="cpu"),
     "Warp-0.1.0": Warp(padding_mode="replicate", layout="NHWC"),
     "Warp-0.3.0": Warp(deterministic=True),
+    "Warp-0.3.0-nearest": Warp(mode="nearest", layout="NHWC"),
     "Splat-0.3.0": Splat(0.5, layout="NHWC", deterministic=True),
     "Correlation-0.3.0": Correlation((0, 48), dilation=2, stride=(1, 3), mean=False, layout="NHWC"),
     "CorrelationLookup-0.3.0": CorrelationLookup(3, 2, layout="NHWC", deterministic=True),

@@ -74,6 +74,8 @@ struct Step {
         const Shift kept = fmin(fmax(flow, -Shift(LARGEST_FLOW)), Shift(LARGEST_FLOW));  // NaN becomes the least.
         const Shift whole = floor(kept);
         first = start + int(whole), share = Widest(kept) - whole, moves = true;
+        // The nearest pixel comes first and has the whole share. A tie goes to the even one, as in `grid_sample`.
+        if (NEAREST) first += share > Share(0.5) || (share == Share(0.5) && first % 2), share = 0, moves = false;
         if (REPLICATE && (first < 0 || (first == 0 && share == 0))) first = 0, share = 0, moves = false;
         if (REPLICATE && first >= count - 1) first = count - 1, share = 0, moves = false;
     }

@@ -92,17 +92,32 @@ def _sort(op: Sort, x: Tensor) -> tuple[Tensor, Tensor]:
     return values.to(x.dtype), indices.to(getattr(torch, op.index_type))
 
 
-def _warp(op: Sample, x: Tensor, flow: Tensor) -> Tensor:
-    """ONNX's GridSample. Its grid runs from -1 to 1 between the outer edges of the pixels, so one pixel is enough."""
+def _warp_batch(op: Sample, x: Tensor, flow: Tensor) -> Tensor:
     wide = torch.promote_types(torch.promote_types(x.dtype, flow.dtype), torch.float32)
     # As in the kernel, NaN is far before the image. Runtimes convert positions to integers, so they are kept finite.
     u, v = flow.to(wide).masked_fill(flow.isnan(), -_FAR).clamp(-_FAR, _FAR).unbind(1)
-    points = []
-    for shift, dim in ((u, 2), (v, 1)):
-        ones = torch.ones_like(shift)  # Counting these leaves the sides free, whichever tracer records this.
-        points.append((2 * (ones.cumsum(dim) + shift) - 1) / ones.sum(dim, keepdim=True) - 1)
+    ones = torch.ones_like(u)  # Counting these leaves the sides free, whichever tracer records this.
+    axes = [(shift, ones.cumsum(dim), ones.sum(dim, keepdim=True)) for shift, dim in ((u, 2), (v, 1))]
+    if op.is_nearest:  # A gather keeps labels of any size, which GridSample's floats would round.
+        across, down = ((count - 1 + shift.double()).round().long() for shift, count, _ in axes)
+        columns, rows = (side.long() for _, _, side in axes)
+        column, row = across.clamp(min=0).minimum(columns - 1), down.clamp(min=0).minimum(rows - 1)
+        y = x.flatten(2).gather(2, (row * columns + column).flatten(1)[:, None].expand_as(x.flatten(2))).view_as(x)
+        is_outside = (column != across) | (row != down)
+        return y if op.padding_mode == "replicate" else torch.where(is_outside[:, None], torch.zeros_like(y), y)
+    # GridSample's grid runs from -1 to 1 between the outer edges of the pixels, so one pixel is enough.
+    points = torch.stack([(2 * (count + shift) - 1) / side - 1 for shift, count, side in axes], -1)
     padding_mode = "border" if op.padding_mode == "replicate" else "zeros"
-    return functional.grid_sample(x.to(wide), torch.stack(points, -1), "bilinear", padding_mode, False).to(x.dtype)
+    y = functional.grid_sample(x.to(wide), points, "bilinear", padding_mode, False)
+    return (y if x.is_floating_point() else y.round()).to(x.dtype)
+
+
+def _warp(op: Sample, x: Tensor, flow: Tensor) -> Tensor:
+    if x.ndim < flow.ndim:
+        return _warp(op, x.unsqueeze(op.channel_axis), flow).squeeze(op.channel_axis)
+    if x.ndim == 4:
+        return _in_nchw(_warp_batch)(op, x, flow)
+    return _warp(op, x[None].flatten(0, -4), flow[None].flatten(0, -4)).reshape_as(x)
 
 
 def _pool_channels(op: PoolChannels, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -118,7 +133,7 @@ def _pool_channels(op: PoolChannels, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 PORTABLE: dict[type[Op], Callable[..., Any]] = {
-    Sample: _in_nchw(_warp),
+    Sample: _warp,
     Pool: _pool,
     Blur: _blur,
     PoolChannels: _pool_channels,

@@ -41,22 +41,28 @@ class _Step(NamedTuple):
     moves: Array
 
     @classmethod
-    def of(cls, start: Array, flow: Array, count: int, padding_mode: str) -> "_Step":
+    def of(cls, start: Array, flow: Array, count: int, padding_mode: str, nearest: bool) -> "_Step":
         kept = np.fmin(np.fmax(flow, -_LARGEST_FLOW), _LARGEST_FLOW)
         first, share = start + np.floor(kept).astype(np.int64), kept - np.floor(kept)
+        if nearest:
+            first, share = first + ((share > 0.5) | ((share == 0.5) & (first % 2 == 1))), 0 * share
+        moves = np.full(first.shape, not nearest)
         if padding_mode == "zeros":
-            return cls(first, share, np.ones_like(first, bool))
-        moves = (first + (share > 0) > 0) & (first < count - 1)
+            return cls(first, share, moves)
+        moves &= (first + (share > 0) > 0) & (first < count - 1)
         return cls(first.clip(0, count - 1), share * moves, moves)
 
 
 class Taps:
-    """Those of a flow. All arrays here are NHWC, and lists have an item for each tap, row by row."""
+    """Those of a flow. All arrays here are NHWC, and lists have an item for each tap, row by row.
 
-    def __init__(self, flow: Array, padding_mode: str) -> None:
+    With `nearest`, the first tap is the nearest pixel, and has the whole share.
+    """
+
+    def __init__(self, flow: Array, padding_mode: str, nearest: bool = False) -> None:
         count, rows, columns, _ = flow.shape
-        self._down = down = _Step.of(np.arange(rows)[:, None], flow[..., 1], rows, padding_mode)
-        self._across = across = _Step.of(np.arange(columns), flow[..., 0], columns, padding_mode)
+        self._down = down = _Step.of(np.arange(rows)[:, None], flow[..., 1], rows, padding_mode, nearest)
+        self._across = across = _Step.of(np.arange(columns), flow[..., 0], columns, padding_mode, nearest)
         self._pixels, self.inside, self.shares = list[Array](), list[Array](), list[Array]()
         for r, s in product((0, 1), repeat=2):
             y, x = down.first + r, across.first + s
@@ -68,7 +74,8 @@ class Taps:
 
     def read(self, images: Array) -> list[Array]:
         flat = images.reshape(self._pixels[0].size, images.shape[3])
-        return [np.where(inside, flat[at], 0) for at, inside in zip(self._pixels, self.inside, strict=True)]
+        zero = images.dtype.type(0)
+        return [np.where(inside, flat[at], zero) for at, inside in zip(self._pixels, self.inside, strict=True)]
 
     def blend(self, values: list[Array]) -> Array:
         return np.asarray(sum(share * value for share, value in zip(self.shares, values, strict=True)))
@@ -93,6 +100,10 @@ class FlowOp(ImageOp):
     padding_mode: str
     deterministic: bool
 
+    @property
+    def is_nearest(self) -> bool:
+        return False
+
     def check(self, x: ArraySpec, flow: ArraySpec) -> None:
         self.require_images(x)
         flow.require_float()
@@ -101,7 +112,8 @@ class FlowOp(ImageOp):
     def widened(self, flow: Array, *images: Array) -> tuple[Taps, list[Array]]:
         """Return the taps, and the images as NHWC. They are in float32 unless the images or the flow are in float64."""
         wide = np.promote_types(accumulator_type(flow.dtype), accumulator_type(images[0].dtype))
-        return Taps(self.to_nhwc(flow, wide), self.padding_mode), [self.to_nhwc(array, wide) for array in images]
+        taps = Taps(self.to_nhwc(flow, wide), self.padding_mode, self.is_nearest)
+        return taps, [self.to_nhwc(array, wide) for array in images]
 
     def source(
         self,
@@ -128,6 +140,7 @@ class FlowOp(ImageOp):
             ELEMENT=x.dtype,
             FLOW_ELEMENT=flow.dtype,
             REPLICATE=self.padding_mode == "replicate",
+            NEAREST=self.is_nearest,
             PLANAR=self.is_planar,
             FEW_CHANNELS=channels if not self.is_planar and tuning.lanes == 1 and channels < FEW_CHANNELS else 0,
             LARGEST_FLOW=_LARGEST_FLOW,

@@ -21,13 +21,19 @@ def warp_case(
     dtype: str = "float32",
     kind: str = "smooth",
     flow_type: str = "float32",
+    without: str = "",
     **options: Any,
 ) -> Case:
-    shape, backward = in_layout(layer.layout, nchw), method == "bprop"
+    """`without` names the axes of size 1 that the images lack: "N", "C" or both."""
+    sizes, backward = in_layout(layer.layout, nchw), method == "bprop"
+    shape = tuple(size for axis, size in zip(layer.layout, sizes, strict=True) if axis not in without)
 
     def inputs(rng: np.random.Generator) -> list[Array]:
-        flow = as_given(flow_field(rng, nchw, kind), layer.layout, flow_type)
-        return [*(random_array(rng, shape, dtype) for _ in range(1 + backward)), flow]
+        field = flow_field(rng, nchw, kind)
+        if np.dtype(dtype).kind in "biu":  # Sums of quarters are exact, so no rounding decides a tie.
+            field = np.round(4 * field) / 4
+        flow = as_given(field, layer.layout, flow_type)
+        return [*(random_array(rng, shape, dtype) for _ in range(1 + backward)), flow[0] if "N" in without else flow]
 
     offsets, named = options.pop("offsets", (0, 0)), ("x", "flow") if backward else ()
     return Case(
@@ -43,7 +49,7 @@ def warp_case(
 
 
 def cases() -> Iterator[Case]:
-    planar, packed = Warp(), Warp(padding_mode="replicate", layout="NHWC")
+    planar, packed, nearest = Warp(), Warp(padding_mode="replicate", layout="NHWC"), Warp(mode="nearest")
     for method in ("fprop", "bprop"):
         for dtype in ("float16", "bfloat16", "float32", "float64"):
             yield warp_case(planar, method, (2, 3, 13, 70), dtype)
@@ -56,6 +62,16 @@ def cases() -> Iterator[Case]:
         yield warp_case(planar, method, (2, 3, 13, 70), alpha=0.7, beta=-0.3)
         yield warp_case(packed, method, (2, 3, 9, 22), "float32", "wild", flow_type="float16")
         yield warp_case(planar, method, (2, 3, 9, 22), "bfloat16", "wild", flow_type="float64")
+        yield warp_case(planar, method, (1, 3, 9, 22), without="N")
+        yield warp_case(packed, method, (1, 1, 9, 22), without="NC")
+        yield warp_case(nearest, method, (2, 3, 9, 22), kind="wild")
+    yield warp_case(packed, "fprop", (1, 3, 17, 40), "uint8", "wild", without="N")
+    yield warp_case(packed, "fprop", (2, 32, 5, 9), "uint8")
+    yield warp_case(planar, "fprop", (2, 1, 13, 40), "uint16", "wild", without="C")
+    yield warp_case(nearest, "fprop", (2, 1, 13, 40), "int64", "wild", without="C")
+    yield warp_case(nearest, "fprop", (2, 3, 9, 22), "float16", alpha=0.7, beta=-0.3)
+    yield warp_case(Warp(mode="nearest", padding_mode="replicate", layout="NHWC"), "fprop", (1, 4, 9, 22), "bool")
+    yield warp_case(Warp(mode="nearest", deterministic=True), "bprop", (2, 3, 9, 22), kind="wild")
     for wanted in ("x", "flow"):
         yield warp_case(packed, "bprop", (2, 3, 9, 22), wanted=(wanted,))
     yield warp_case(Warp(deterministic=True), "bprop", (2, 3, 13, 20), "float16", "wild")
@@ -66,8 +82,9 @@ def cases() -> Iterator[Case]:
 
 def random_case(seed: int) -> Case:
     dice = Dice(seed)
-    mode, layout = dice.choice(("zeros", "replicate")), dice.choice(("NCHW", "NHWC"))
-    layer = Warp(padding_mode=mode, layout=layout, deterministic=dice.flag())
+    padding_mode, layout = dice.choice(("zeros", "replicate")), dice.choice(("NCHW", "NHWC"))
+    mode = dice.choice(("bilinear", "bilinear", "nearest"))
+    layer = Warp(mode=mode, padding_mode=padding_mode, layout=layout, deterministic=dice.flag())
     shape = dice.shape(4, 40, 30, 90, elements=30_000)
     return warp_case(layer, dice.method(), shape, dice.dtype(), dice.choice(("smooth", "wild")), dice.dtype())
 
@@ -82,8 +99,11 @@ def _fprop(x: Array, flow: Array) -> Callable[[Any], object]:
 BAD_CALLS = [
     BadCall(ValueError, "padding_mode is 'reflect'", lambda _: Warp(padding_mode="reflect")),
     BadCall(ValueError, "layout is 'CHWN'", lambda _: Warp(layout="CHWN")),
-    BadCall(ValueError, "x has shape .* must be 4-D", _fprop(_X[0], _FLOW)),
-    BadCall(TypeError, "x has type uint8", _fprop(_X.astype(np.uint8), _FLOW)),
+    BadCall(ValueError, "mode is 'bicubic'", lambda _: Warp(mode="bicubic")),
+    BadCall(ValueError, r"x has shape \(3, 4, 5\), but must be \(1, 4, 5\)", _fprop(_X[0], _FLOW)),
+    BadCall(ValueError, r"flow has shape \(4, 5\), but must be \(C, H, W\)", _fprop(_X[0, 0], _FLOW[0, 0])),
+    BadCall(TypeError, 'x has type int32, .* give mode="nearest"', _fprop(_X.astype(np.int32), _FLOW)),
+    BadCall(TypeError, "x has type uint8", lambda put: Warp().bprop(put(_X), x=put(_X.astype("u1")), flow=put(_FLOW))),
     BadCall(TypeError, "flow has type int64", _fprop(_X, _FLOW.astype(np.int64))),
     BadCall(
         ValueError, r"flow has shape \(1, 4, 5, 2\), but must be \(1, 2, 4, 5\)", _fprop(_X, _FLOW.reshape(1, 4, 5, 2))
@@ -120,6 +140,9 @@ def benchmarks() -> Iterator[Benchmark]:
                     yield Benchmark(label, warp_case(Warp(layout=layout), method, (1, *chw), dtype), count, peers)
         label = f"{count}x{'x'.join(map(str, chw))} float32 NCHW bprop, deterministic"
         yield Benchmark(label, warp_case(Warp(deterministic=True), "bprop", (1, *chw)), count)
+    for mode, layout, channels, dtype in (("bilinear", "NHWC", 3, "uint8"), ("nearest", "NCHW", 1, "int32")):
+        case = warp_case(Warp(mode=mode, layout=layout), "fprop", (1, channels, 1080, 1920), dtype)
+        yield Benchmark(f"8x{channels}x1080x1920 {dtype} {layout} fprop, {mode}", case, 8)
 
 
 TINY = [warp_case(Warp(), method, (1, 2, 8, 8)) for method in ("fprop", "bprop")]
