@@ -28,6 +28,7 @@ STORED = {
     "Matcher-0.1.0": Matcher(downscale=3, max_scale=2, max_rotation=45, device="cpu"),
     "Matcher-0.1.0-limited": Matcher(downscale="auto", max_motion=40.5),
     "Flow-0.1.0": Flow(quality="fast", layout="CHW", detect_cuts=False, device="cpu"),
+    "Flow-0.3.0": Flow(max_scale=2.5, max_rotation=90),
     "Warp-0.1.0": Warp(padding_mode="replicate", layout="NHWC"),
     "Warp-0.3.0": Warp(deterministic=True),
     "Warp-0.3.0-nearest": Warp(mode="nearest", layout="NHWC"),

@@ -45,9 +45,10 @@ __device__ __forceinline__ Element* own_moments(Element* batch, Size size) {
 // latter are transposed. With `fits`, from a first fit, matches that are far from those count for less.
 extern "C" __global__ void start_moments(const float4* __restrict__ seeds, const Model* __restrict__ priors,
                                          const Pixel* __restrict__ a, const Pixel* __restrict__ b,
-                                         const Model* __restrict__ fits, float4* __restrict__ moments,
-                                         float* __restrict__ decays_down, float* __restrict__ decays_across,
-                                         float* __restrict__ weights, const Grid grid) {
+                                         const Noise* __restrict__ noise, const Model* __restrict__ fits,
+                                         float4* __restrict__ moments, float* __restrict__ decays_down,
+                                         float* __restrict__ decays_across, float* __restrict__ weights,
+                                         const Grid grid) {
     const Point here = grid.thread();
     const int y = here.y, x = here.x;
     const Size size = grid.size;
@@ -58,8 +59,15 @@ extern "C" __global__ void start_moments(const float4* __restrict__ seeds, const
         return float2{size.own(fits)(row, column).u, size.own(fits)(row, column).v};
     };
 
-    float own = seed.z / (1 + float(SURPRISE) * prior.weight * squared_length(seed.x - prior.u, seed.y - prior.v));
-    float carried = float(CARRY) * prior.weight;
+    // Where the frames share little, as under noise or blur, the coarser level counts for more, and weights reach
+    // further. A match counts only as far as the contrast around it stands out of the noise.
+    const Noise unshared = noise[Size::pair()];
+    const float loosened = 1 + float(DISTRUST_LOOSENS) * unshared.distrust + float(NOISE_LOOSENS) * unshared.levels;
+    const auto guide = size.source(a, b);
+    const float contrast = 1 + squared_length(colour_distance(guide.clamped(y, x - 2), guide.clamped(y, x + 2)),
+                                              colour_distance(guide.clamped(y - 2, x), guide.clamped(y + 2, x)));
+    float own = seed.z * contrast / (contrast + float(DROWNS * DROWNS) * unshared.levels * unshared.levels);
+    float carried = (float(CARRY) + float(DISTRUST_CARRY) * unshared.distrust * unshared.distrust) * prior.weight;
     if (fits) {
         const float2 fit = fit_at(y, x);
         own /= 1 + squared_length(seed.x - fit.x, seed.y - fit.y) / float(TOLERANCE * TOLERANCE);
@@ -72,16 +80,16 @@ extern "C" __global__ void start_moments(const float4* __restrict__ seeds, const
     m.write(own_moments(moments, size) + y * size.columns + x, size.rows * size.columns);
 
     const auto decay_from = [&](int row, int column) {
-        const auto guide = size.source(a, b);
         const float4 other = size.own(seeds)(row, column);
-        float distance = float(1.0 / REACH) +
-                         __powf(colour_distance(guide(y, x), guide(row, column)) * float(1.0 / EDGE), EDGE_POWER);
+        float distance = float(1.0 / REACH);
         if (seed.z > 0 && other.z > 0)
             distance += fmaxf(length(seed.x - other.x, seed.y - other.y) - float(JUMP_FREE), 0) * float(1.0 / JUMP);
         if (fits)
             distance += length(fit_at(y, x).x - fit_at(row, column).x, fit_at(y, x).y - fit_at(row, column).y) *
                         float(1.0 / FIT_JUMP);
-        return __expf(-fminf(distance, LONGEST_STEP));
+        const float edge =
+            colour_distance(guide(y, x), guide(row, column)) / (float(EDGE) * loosened + unshared.levels);
+        return __expf(-fminf(distance / loosened + __powf(edge, EDGE_POWER), LONGEST_STEP));
     };
     size.own(decays_down)(y, x) = decay_from(max(y - 1, 0), x);
     Size{size.columns, size.rows}.own(decays_across)(x, y) = decay_from(y, max(x - 1, 0));
@@ -140,8 +148,9 @@ spread_moments(const float4* __restrict__ in, const float* __restrict__ decays, 
 }
 
 // A thread owns one seed, and solves for its motion. The slopes are held towards the prior's.
-extern "C" __global__ void solve_fits(const float4* __restrict__ moments, const Model* __restrict__ priors,
-                                      const float* __restrict__ weights, Model* __restrict__ fits, const Grid grid) {
+extern "C" __global__ void solve_fits(const float4* __restrict__ moments, const float4* __restrict__ seeds,
+                                      const Model* __restrict__ priors, const float* __restrict__ weights,
+                                      Model* __restrict__ fits, const Grid grid) {
     const auto [y, x] = grid.thread();
     const Size size = grid.size;
     if (!size.has(y, x)) return;
@@ -160,7 +169,15 @@ extern "C" __global__ void solve_fits(const float4* __restrict__ moments, const 
         return float3{clamp(mean - gx * m.c - gy * m.a, -float(FASTEST), float(FASTEST)), gx / 2, gy / 2};
     };
     const float3 u = solve(m.u, m.uc, m.ua, prior.u_x, prior.u_y), v = solve(m.v, m.vc, m.va, prior.v_x, prior.v_y);
-    size.own(fits)(y, x) = {u.x, v.x, u.y, u.z, v.y, v.z, size.own(weights)(y, x), 0};
+    Model fit{u.x, v.x, u.y, u.z, v.y, v.z, size.own(weights)(y, x), prior.settled};
+
+    // The ground outweighs a small thing even across its edge. So a match with weight and merit stands against a fit
+    // that is far from it.
+    const float4 seed = size.own(seeds)(y, x);
+    const bool is_outvoted = squared_length(seed.x - fit.u, seed.y - fit.v) > float(OUTVOTED * OUTVOTED);
+    if (is_outvoted && seed.z > float(STAND_WEIGHT) && seed.w > float(STAND_MERIT))
+        fit = {seed.x, seed.y, 0, 0, 0, 0, fit.weight, fit.settled};
+    size.own(fits)(y, x) = fit;
 }
 
 // A thread owns one pixel. It blends the fits of the 3 x 3 seeds around it, by colour and by how well each explains it.

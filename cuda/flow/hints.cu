@@ -1,10 +1,13 @@
 // What comes before and after the matcher, whose matches are the search's hints.
 #include "grid.cuh"
 
-// A thread owns one pixel.
-extern "C" __global__ void grey_levels(const Pixel* __restrict__ in, float* __restrict__ out, const Grid grid) {
-    const auto [y, x] = grid.thread();
-    if (grid.size.has(y, x)) grid.size.own(out)(y, x) = grid.size.own(in)(y, x).w * (1.0f / kSteps);
+// A thread owns one pixel of the result, each of which is 1 + `excess` of the level's pixels wide.
+extern "C" __global__ void shrink_grey(const Pixel* __restrict__ in, float* __restrict__ out, const Size size,
+                                       float excess, const Grid grid) {
+    const Point at = grid.thread();
+    if (!grid.size.has(at.y, at.x)) return;
+    const float4 pixel = pixel_at(size.own(in), at, (at.x + 0.5f) * excess, (at.y + 0.5f) * excess);
+    grid.size.own(out)(at.y, at.x) = pixel.w / kSteps;
 }
 
 // A thread owns one patch. It gives both ends of the patch's match as (x, y), or NOWHERE unless enough of the matches
@@ -34,8 +37,8 @@ extern "C" __global__ void keep_consistent(const long long* __restrict__ pairs, 
 }
 
 // SHARERS adjacent threads share a cell of 2 x 2 positions, so `grid` has that many columns for each. They give the
-// motion of the nearest match, the first among equals, and its nearness up to 256.
-extern "C" __global__ void nearest_match(const int2* __restrict__ ends, int4* __restrict__ hints, const Size patches,
+// motion of the nearest match, the first among equals.
+extern "C" __global__ void nearest_match(const int2* __restrict__ ends, int2* __restrict__ hints, const Size patches,
                                          const Grid grid) {
     const Point thread = grid.thread();
     const int y = thread.y, x = thread.x / SHARERS;
@@ -50,7 +53,6 @@ extern "C" __global__ void nearest_match(const int2* __restrict__ ends, int4* __
     if (!grid.size.has(thread.y, thread.x) || thread.x % SHARERS) return;
 
     const int2 start = starts[unsigned(nearest_key)], end = patches.opposite(ends).data[unsigned(nearest_key)];
-    const unsigned far = NEAR + min(unsigned(nearest_key >> 32), 1024u);
-    const int4 hint{end.x - start.x, end.y - start.y, int(256 * NEAR * NEAR / (far * far)), 0};
-    Size{grid.size.rows, grid.size.columns / SHARERS}.own(hints)(y, x) = start.x == NOWHERE ? int4{} : hint;
+    const int2 hint{end.x - start.x, end.y - start.y};
+    Size{grid.size.rows, grid.size.columns / SHARERS}.own(hints)(y, x) = start.x == NOWHERE ? int2{} : hint;
 }

@@ -3,18 +3,23 @@
 
 using T = ELEMENT;
 
+__device__ __forceinline__ bool is_finite(double value) { return fabs(value) <= 1.7e308; }
+
 // Strides are in elements. There is one colour or three, and any other channel is alpha.
 struct Layout {
     long long image_stride, channel_stride;
     int pixel_stride, colours;
 
+    __device__ __forceinline__ double stored(const T* images, int image, int pixel, int colour) const {
+        const T value = images[image * image_stride + (long long)pixel * pixel_stride + colour * channel_stride];
+        if constexpr (sizeof(T) == 2) return float(value);
+        else return value;
+    }
+
     // NaN and the infinities count as 0, so that all that follows is finite.
     __device__ __forceinline__ double read(const T* images, int image, int pixel, int colour) const {
-        const T stored = images[image * image_stride + (long long)pixel * pixel_stride + colour * channel_stride];
-        double value;
-        if constexpr (sizeof(T) == 2) value = float(stored);
-        else value = stored;
-        return fabs(value) <= 1.7e308 ? value : 0;
+        const double value = stored(images, image, pixel, colour);
+        return is_finite(value) ? value : 0;
     }
 };
 
@@ -111,18 +116,23 @@ measure_brightness(const T* __restrict__ images, Brightness* __restrict__ out, i
     give({0, unit, float(gain), fmin(0.0, WHITE - high / unit * gain) + fmax(0.0, -low / unit * gain)});
 }
 
-// A thread owns one pixel.
+// A thread owns one pixel. It is `known` if all its colours are finite.
 extern "C" __global__ void to_levels(const T* __restrict__ images, const Brightness* __restrict__ brightness,
-                                     Pixel* __restrict__ out, const Layout layout, const Grid grid) {
+                                     Pixel* __restrict__ out, bool* __restrict__ known, const Layout layout,
+                                     const Grid grid) {
     const auto [y, x] = grid.thread();
     if (!grid.size.has(y, x)) return;
     const Brightness rule = brightness[blockIdx.y];
     int steps[3];
+    bool is_known = true;
 #pragma unroll
     for (int c = 0; c < 3; c++) {
-        const double value = layout.read(images, blockIdx.y, y * grid.size.columns + x, c * (layout.colours > 1));
+        const double stored = layout.stored(images, blockIdx.y, y * grid.size.columns + x, c * (layout.colours > 1));
+        const double value = is_finite(stored) ? stored : 0;
+        is_known &= is_finite(stored);
         const float exact = rule.zero == 0 && rule.unit == 1 ? value : (value - rule.zero) / rule.unit;
         steps[c] = nearest(clamp(__fadd_rn(__fmul_rn(exact, rule.gain), rule.lift) * kSteps, 0.0f, 65535.0f));
     }
+    grid.size.own(known)(y, x) = is_known;
     grid.size.own(out)(y, x) = make_ushort4(steps[0], steps[1], steps[2], (steps[0] + steps[1] + steps[2] + 1) / 3);
 }

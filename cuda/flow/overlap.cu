@@ -1,137 +1,140 @@
-// Which pixels are valid, how much of two frames looks alike after warping, and the results as callers get them.
+// How much of two frames looks alike after warping, which tells a cut. It reads the `greys` of masks.cu, shrunk.
 #include "grid.cuh"
 
-// Returns `read(row, column)` at a motion from a pixel, bilinearly. Outside the image it takes the nearest pixel.
-template <class Read>
-__device__ __forceinline__ float2 bilinear(Point from, float u, float v, Read read) {
-    const float left = floorf(u), top = floorf(v), s = u - left, r = v - top;
-    const int y = from.y + int(top), x = from.x + int(left);
-    const auto mix = [](float2 p, float2 q, float t) { return float2{p.x + t * (q.x - p.x), p.y + t * (q.y - p.y)}; };
-    return mix(mix(read(y, x), read(y, x + 1), s), mix(read(y + 1, x), read(y + 1, x + 1), s), r);
-}
-
-// Whether a pixel lands inside the other image and comes back (Sundaram, Brox and Keutzer, ECCV 2010).
-__device__ __forceinline__ bool is_valid(Plane<const float2> flow, Plane<const float2> opposite, Point at) {
-    const float2 f = flow(at.y, at.x);
-    const float2 g = bilinear(at, f.x, f.y, [&](int y, int x) { return opposite.clamped(y, x); });
-    const float y = at.y + f.y, x = at.x + f.x;
-    const bool inside =
-        y >= -float(RIM) && y <= flow.rows - 1 + float(RIM) && x >= -float(RIM) && x <= flow.columns - 1 + float(RIM);
-    const float allowed = float(RETURN_SHARE) * (squared_length(f.x, f.y) + squared_length(g.x, g.y)) + float(RETURN);
-    return inside && squared_length(f.x + g.x, f.y + g.y) < allowed;
-}
-
-// Pixels that look alike and pixels that have texture: first any texture, and then more than a camera's noise.
-struct Counts {
-    int alike[2], textured[2];
-};
-
-// A thread owns one pixel at half size, and gives b's grey level there after warping, and whether it is valid.
-extern "C" __global__ void warp_grey(const Pixel* __restrict__ b, const float2* __restrict__ flow,
-                                     float2* __restrict__ warped, Counts* __restrict__ counts, const Size full,
-                                     const Grid grid) {
-    const Point at = grid.thread();
-    if (!grid.size.has(at.y, at.x)) return;
-    if (at.y == 0 && at.x == 0) counts[blockIdx.y] = {};
-    const float2 f = full.own(flow)(2 * at.y, 2 * at.x);
-    const auto grey = [&](int y, int x) { return float2{grid.size.own(b).clamped(y, x).w * (1.0f / kSteps), 0}; };
-    const bool valid = is_valid(full.own(flow), full.plane(flow, gridDim.y + blockIdx.y), {2 * at.y, 2 * at.x});
-    grid.size.own(warped)(at.y, at.x) = {bilinear(at, f.x / 2, f.y / 2, grey).x, float(valid)};
-}
-
-// Sums of the products of both frames' gradients, for each axis apart, and the counts of valid pixels and of all.
+// The mean products of the gradients of a and of b after warping (w), for each axis, and of b as it is, for both.
 struct alignas(16) Cell {
-    float aa[2], bb[2], ab[2], valid, pixels;
+    float aa[2], ww[2], aw[2], bb, ab;
+
+    __device__ __forceinline__ float texture(int down) const { return fmaxf(aa[down], ww[down]); }
 };
 
-// A thread owns one cell of 4 x 4 of those pixels.
-extern "C" __global__ void sum_cells(const Pixel* __restrict__ a, const float2* __restrict__ warped,
-                                     Cell* __restrict__ cells, const Size half, const Grid grid) {
+// A thread owns one cell of 4 x 4 pixels. Those past the edge repeat the last ones. It also counts those that come
+// back. With the `seeds` of its level, none does unless one of its four has a weight, as hardly any has across a cut.
+extern "C" __global__ void sum_cells(const Pixel* __restrict__ greys, const float4* __restrict__ seeds,
+                                     Cell* __restrict__ cells, int* __restrict__ returns, const Size size,
+                                     const Grid grid) {
     const auto [i, j] = grid.thread();
     if (!grid.size.has(i, j)) return;
-    float greys[2][6][6], valid[6][6];
+    Pixel window[6][6];
 #pragma unroll
-    for (int n = 0; n < 36; n++) {
-        const int y = 4 * i - 1 + n / 6, x = 4 * j - 1 + n % 6;
-        const float2 other = half.own(warped).clamped(y, x);
-        greys[0][n / 6][n % 6] = half.own(a).clamped(y, x).w * (1.0f / kSteps);
-        greys[1][n / 6][n % 6] = other.x, valid[n / 6][n % 6] = other.y;
-    }
+    for (int n = 0; n < 36; n++) window[n / 6][n % 6] = size.own(greys).clamped(4 * i - 1 + n / 6, 4 * j - 1 + n % 6);
     Cell cell{};
+    int returning = 0;
 #pragma unroll
     for (int n = 0; n < 16; n++) {
         const int r = 1 + n / 4, s = 1 + n % 4;
-        if (!half.has(4 * i + n / 4, 4 * j + n % 4)) continue;
 #pragma unroll
         for (int down = 0; down < 2; down++) {
-            const auto sobel = [&](const float (&grey)[6][6]) {
-                const auto step = [&](int side) {
-                    return down ? grey[r + 1][s + side] - grey[r - 1][s + side]
-                                : grey[r + side][s + 1] - grey[r + side][s - 1];
-                };
-                return (step(-1) + 2 * step(0) + step(1)) / 4;
-            };
-            const float first = sobel(greys[0]), second = sobel(greys[1]);
-            cell.aa[down] += first * first, cell.bb[down] += second * second, cell.ab[down] += first * second;
-        }
-        cell.valid += valid[r][s], cell.pixels++;
-    }
-    grid.size.own(cells)(i, j) = cell;
-}
-
-// A thread owns one cell, and judges it by a binomial window of 5 x 5. Both axes must have texture and must correlate,
-// and no cell of the window may be flat in both frames. So the edges and corners of black bars, which survive a cut,
-// count for nothing.
-extern "C" __global__ void count_alike(const Cell* __restrict__ cells, Counts* __restrict__ counts, const Grid grid) {
-    const auto [i, j] = grid.thread();
-    Cell sum{};
-    bool near_flat = false;
+            int3 sobel{};
 #pragma unroll
-    for (int n = 0; n < 25; n++) {
-        constexpr float kTaps[5] = {1, 4, 6, 4, 1};
-        const Cell cell = grid.size.own(cells).clamped(i + n / 5 - 2, j + n % 5 - 2);
-        const float tap = kTaps[n / 5] * kTaps[n % 5];
-        for (int down = 0; down < 2; down++)
-            sum.aa[down] += tap * cell.aa[down], sum.bb[down] += tap * cell.bb[down],
-                sum.ab[down] += tap * cell.ab[down];
-        sum.pixels += tap * cell.pixels;
-        near_flat |= cell.aa[0] + cell.bb[0] + cell.aa[1] + cell.bb[1] <= float(FAINT_TEXTURE) * cell.pixels;
-    }
-    const float texture = fminf(fmaxf(sum.aa[0], sum.bb[0]), fmaxf(sum.aa[1], sum.bb[1])) / sum.pixels;
-    const auto correlates = [&](int down) {
-        return sum.ab[down] > float(CORRELATION) * sqrtf(sum.aa[down] * sum.bb[down]);
-    };
-    const Cell own = grid.size.has(i, j) ? grid.size.own(cells)(i, j) : Cell{};
-    for (int tier = 0; tier < 2; tier++) {
-        const bool textured = !near_flat && texture > float(tier ? STRONG_TEXTURE : FAINT_TEXTURE);
-        int both = textured * (int(own.valid) * (correlates(0) && correlates(1)) << 16 | int(own.pixels));
-        for (int flip = 16; flip; flip /= 2) both += from_lane(both, flip);
-        if (threadIdx.x == 0) {
-            atomicAdd(&counts[blockIdx.y].alike[tier], both >> 16);
-            atomicAdd(&counts[blockIdx.y].textured[tier], both & 0xffff);
+            for (int side = -1; side <= 1; side++) {
+                const Pixel after = down ? window[r + 1][s + side] : window[r + side][s + 1];
+                const Pixel before = down ? window[r - 1][s + side] : window[r + side][s - 1];
+                const int tap = side ? 1 : 2;
+                sobel.x += tap * (after.x - before.x), sobel.y += tap * (after.y - before.y);
+                sobel.z += tap * (after.z - before.z);
+            }
+            constexpr float kScale = 1.0f / (4 * kSteps * 4);  // Sobel's taps, a level, and the root of 16 pixels
+            const float a = sobel.x * kScale, w = sobel.y * kScale, b = sobel.z * kScale;
+            cell.aa[down] += a * a, cell.ww[down] += w * w, cell.aw[down] += a * w;
+            cell.bb += b * b, cell.ab += a * b;
         }
+        returning += window[r][s].w;
+    }
+    bool is_matched = !seeds;
+    for (int n = 0; seeds && n < 4; n++)
+        is_matched |= size.halved().own(seeds).clamped(2 * i + n / 2, 2 * j + n % 2).z > 0;
+    grid.size.own(cells)(i, j) = cell, grid.size.own(returns)(i, j) = is_matched * returning / SET;
+}
+
+// Pixels: those with texture, and of those, the ones that look alike only after warping, and the ones that
+// look alike without it too. Those with no texture at all are counted beside the faint texture.
+struct Counts {
+    int textured, moving, still, flat;
+};
+
+// A block owns one of the ZONES x ZONES parts of a frame, and a thread some of its cells, each of which is judged by a
+// binomial window of 5 x 5. There are two counts: of any texture, and of what is stronger than the noise. The second
+// keeps a small thing in a noisy dark from being outvoted.
+extern "C" __global__ void __launch_bounds__(THREADS)
+count_alike(const Cell* __restrict__ cells, const int* __restrict__ returns, const Noise* __restrict__ noise,
+            Counts* __restrict__ counts, const Size size, int level, float correlation) {
+    const auto edge = [](int zone, int side) { return (zone * side + ZONES - 1) / ZONES; };
+    const int top = edge(blockIdx.x / ZONES, size.rows), rows = edge(blockIdx.x / ZONES + 1, size.rows) - top;
+    const int left = edge(blockIdx.x % ZONES, size.columns);
+    const int columns = edge(blockIdx.x % ZONES + 1, size.columns) - left;
+    const float grain = float(GRAIN) * noise[blockIdx.y].levels / (1 << level);
+    const float least_texture[2] = {FAINT_TEXTURE, float(STRONG_TEXTURE) + grain * grain};
+
+    Counts mine[2] = {};
+    for (int place = threadIdx.x; place < rows * columns; place += THREADS) {
+        const int i = top + place / columns, j = left + place % columns;
+        Values<float, 8> sums{};
+        float flattest = INFINITY;
+#pragma unroll 5
+        for (int n = 0; n < 25; n++) {
+            const auto tap = [](int at) { return at == 2 ? 0.375f : at % 2 ? 0.25f : 0.0625f; };
+            const Cell cell = size.own(cells).clamped(i + n / 5 - 2, j + n % 5 - 2);
+            const auto values = reinterpret<Values<float, 8>>(cell);
+            for (int k = 0; k < 8; k++) sums.at[k] += tap(n / 5) * tap(n % 5) * values.at[k];
+            flattest = fminf(flattest, fmaxf(cell.texture(0), cell.texture(1)));
+        }
+        const Cell sum = reinterpret<Cell>(sums);
+
+        // Gradients must correlate on both axes, but for one that has next to none, as along stripes. A lone straight
+        // edge, such as that of a black bar, survives a cut and so counts for nothing.
+        const float texture = fmaxf(sum.texture(0), sum.texture(1)), negligible = float(NEGLIGIBLE) * texture;
+        const bool is_blank[2] = {sum.texture(0) < negligible, sum.texture(1) < negligible};
+        // The warped frame's texture counts only where the flow comes back. Elsewhere it may be a copy of a's own.
+        const int returning = size.own(returns)(i, j);
+        const float seen = 2 * returning >= 16 ? texture : fmaxf(sum.aa[0], sum.aa[1]);
+        mine[0].flat += 16 * (seen <= least_texture[0]);
+        if ((is_blank[0] || is_blank[1]) && flattest < negligible) continue;
+        bool alike = true;
+        for (int down = 0; down < 2; down++)
+            alike &= is_blank[down] || sum.aw[down] > correlation * sqrtf(sum.aa[down] * sum.ww[down]);
+        const bool still = sum.ab > float(STILL) * sqrtf((sum.aa[0] + sum.aa[1]) * sum.bb);
+        const int worth = alike * returning;
+        for (int tier = 0; tier < 2; tier++)
+            if (seen > least_texture[tier])
+                mine[tier].textured += 16, mine[tier].moving += worth * !still, mine[tier].still += worth * still;
+    }
+    for (int tier = 0; tier < 2; tier++) {
+        const Counts all{sum_in_block<THREADS>(mine[tier].textured), sum_in_block<THREADS>(mine[tier].moving),
+                         sum_in_block<THREADS>(mine[tier].still), sum_in_block<THREADS>(mine[tier].flat)};
+        if (threadIdx.x == 0) counts[(2 * blockIdx.y + tier) * ZONES * ZONES + blockIdx.x] = all;
     }
 }
 
-// A thread owns one pixel. With `planar`, a flow is (2, rows, columns).
-extern "C" __global__ void write_motion(const float2* __restrict__ flow, const Counts* __restrict__ counts,
-                                        float* __restrict__ forward, float* __restrict__ backward,
-                                        bool* __restrict__ forward_valid, bool* __restrict__ backward_valid,
-                                        float* __restrict__ overlaps, bool* __restrict__ cuts, bool planar,
-                                        bool detect_cuts, const Grid grid) {
-    const Point at = grid.thread();
-    const Size size = grid.size;
-    if (!size.has(at.y, at.x)) return;
-    const Counts count = counts[Size::pair()];
-    const auto share = [&](int tier) { return __fdiv_rn(count.alike[tier], max(count.textured[tier], 1)); };
-    const float overlap = count.textured[0] ? fmaxf(share(0), share(1)) : 1;
-    const bool cut = overlap < float(CUT), cleared = cut && detect_cuts;
-    if (at.y == 0 && at.x == 0 && !Size::is_backward()) overlaps[blockIdx.y] = overlap, cuts[blockIdx.y] = cut;
-
-    const float2 f = cleared ? float2{} : size.own(flow)(at.y, at.x);
-    const int pixel = at.y * size.columns + at.x, pixels = size.rows * size.columns;
-    float* const out = size.plane(Size::is_backward() ? backward : forward, 2 * Size::pair()).data;
-    out[planar ? pixel : 2 * pixel] = f.x, out[planar ? pixels + pixel : 2 * pixel + 1] = f.y;
-    size.source(forward_valid, backward_valid)(at.y, at.x) =
-        !cleared && is_valid(size.own(flow), size.opposite(flow), at);
+// A thread owns one pair, and gives the greatest of its four shares. What stands still counts only if it is spread over
+// the picture, as a still camera's background is, and as a subtitle, a logo or an inset is not. Drawings on a flat
+// ground, such as the letters of two title cards, look alike in part by chance, so that part is taken off.
+extern "C" __global__ void judge_overlap(const Counts* __restrict__ fine, const Counts* __restrict__ coarse,
+                                         float* __restrict__ shares, int pairs) {
+    const int pair = blockIdx.x * blockDim.x + threadIdx.x;
+    if (pair >= pairs) return;
+    int flat = 0, textured = 0;
+    for (int zone = 0; zone < ZONES * ZONES; zone++) {
+        const Counts own = fine[2 * pair * ZONES * ZONES + zone];
+        flat += own.flat, textured += own.textured;
+    }
+    const float flatness = __fdiv_rn(flat, max(flat + textured, 1));
+    const float chance = float(CHANCE) * __saturatef((flatness - float(SOME_FLAT)) / float(MOSTLY_FLAT - SOME_FLAT));
+    float greatest = chance;
+    bool has_texture = false;
+    for (int n = 0; n < 4; n++) {
+        const Counts* const zones = (n / 2 ? coarse : fine) + (2 * pair + n % 2) * ZONES * ZONES;
+        Counts all{};
+        int fullest = 0, textured_zones = 0, still_zones = 0;
+        for (int zone = 0; zone < ZONES * ZONES; zone++) fullest = max(fullest, zones[zone].textured);
+        for (int zone = 0; zone < ZONES * ZONES; zone++) {
+            const Counts own = zones[zone];
+            all.textured += own.textured, all.moving += own.moving, all.still += own.still;
+            if (own.textured > fullest / SPARSE) textured_zones++, still_zones += STILL_PART * own.still > own.textured;
+        }
+        const bool is_spread = 16 * still_zones >= SPREAD * textured_zones;
+        greatest = fmaxf(greatest, __fdiv_rn(all.moving + is_spread * all.still, max(all.textured, 1)));
+        has_texture |= all.textured > 0;
+    }
+    shares[pair] = has_texture ? (greatest - chance) / (1 - chance) : 1;
 }

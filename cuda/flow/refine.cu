@@ -56,8 +56,8 @@ __device__ __forceinline__ float derivative(const float* at, int step) {
 // A block owns one tile, whose derivatives of both orders are taken in shared memory.
 extern "C" __global__ void __launch_bounds__(256)
 linearise(const Pixel* __restrict__ a, const Pixel* __restrict__ b, const float4* __restrict__ warped,
-          const float2* __restrict__ flow, const Model* __restrict__ fits, float4* __restrict__ system,
-          const Grid grid) {
+          const float2* __restrict__ flow, const Model* __restrict__ fits, const Noise* __restrict__ noise,
+          float4* __restrict__ system, const Grid grid) {
     constexpr int kRows = LINEARISE_ROWS + 8, kPitch = 32 + 8;
     __shared__ float mean[3][kRows * kPitch], change[3][kRows * kPitch];
     __shared__ float mean_x[3][kRows * kPitch], mean_y[3][kRows * kPitch];
@@ -87,6 +87,12 @@ linearise(const Pixel* __restrict__ a, const Pixel* __restrict__ b, const float4
     }
     __syncthreads();
 
+    // Noise makes false edges and gradients, so both must be stronger to count. Distrust weakens the whole data term.
+    const Noise unshared = noise[Size::pair()];
+    const float per_level = -1 / (float(SMOOTH_EDGE) + float(NOISE_EDGE) * unshared.levels);
+    const float colour_zeta = float(COLOUR_ZETA) + unshared.levels, zeta = float(GRADIENT_ZETA) + unshared.levels;
+    const float trust = 1 / (1 + float(DISTRUST) * unshared.distrust * unshared.distrust);
+
     // Returns the tie from a pixel to the next one down or across, and the tie times the flow's unforeseen change
     // there.
     const auto link = [&](int y, int x, int down) -> float3 {
@@ -95,8 +101,7 @@ linearise(const Pixel* __restrict__ a, const Pixel* __restrict__ b, const float4
         const float2 here = size.own(flow)(y, x), next = size.own(flow)(y + down, x + !down);
         const float du = next.x - here.x - float(SLOPE) * (down ? fit.u_y : fit.u_x);
         const float dv = next.y - here.y - float(SLOPE) * (down ? fit.v_y : fit.v_x);
-        const float edge =
-            __expf(colour_distance(source(y, x), source(y + down, x + !down)) * float(-1.0 / SMOOTH_EDGE));
+        const float edge = __expf(colour_distance(source(y, x), source(y + down, x + !down)) * per_level);
         const float tie = (edge + float(LEAST_TIE)) *
                           __powf(du * du + dv * dv + float(SMOOTH_EPSILON * SMOOTH_EPSILON), -SMOOTH_POWER);
         return {tie, tie * du, tie * dv};
@@ -109,11 +114,11 @@ linearise(const Pixel* __restrict__ a, const Pixel* __restrict__ b, const float4
 #pragma unroll
         for (int c = 0; c < 3; c++) {
             const float xy = derivative(mean_x[c] + n, kPitch);
-            colour.add(mean_x[c][n], mean_y[c][n], change[c][n], COLOUR_ZETA);
-            gradient.add(derivative(mean_x[c] + n, 1), xy, derivative(change[c] + n, 1), GRADIENT_ZETA);
-            gradient.add(xy, derivative(mean_y[c] + n, kPitch), derivative(change[c] + n, kPitch), GRADIENT_ZETA);
+            colour.add(mean_x[c][n], mean_y[c][n], change[c][n], colour_zeta);
+            gradient.add(derivative(mean_x[c] + n, 1), xy, derivative(change[c] + n, 1), zeta);
+            gradient.add(xy, derivative(mean_y[c] + n, kPitch), derivative(change[c] + n, kPitch), zeta);
         }
-        const float seen = size.own(warped)(y, x).w;
+        const float seen = size.own(warped)(y, x).w * trust;
         const float p = seen * float(COLOUR_WEIGHT) * colour.robust_weight(), q = seen * gradient.robust_weight();
         const float3 right = link(y, x, 0), below = link(y, x, 1), before = link(y, x - 1, 0),
                      above = link(y - 1, x, 1);

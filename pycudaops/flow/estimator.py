@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
@@ -18,11 +18,13 @@ from pycudaops.core.hyperparameters import Hyperparameters
 from pycudaops.core.plan import Limits
 from pycudaops.extend import ArraySpec, Checker
 from pycudaops.extend.planner import bytes_needed
+from pycudaops.flow.align import MOST_ZOOM
 from pycudaops.flow.levels import as_batch
 from pycudaops.flow.method import QUALITIES
-from pycudaops.flow.pipeline import CompareFrames, DescribeFrame, Estimate
+from pycudaops.flow.pipeline import CompareFrames, DescribeFrame, Estimate, Thumbnail
+from pycudaops.flow.turns import TurnSearch
 from pycudaops.images.pictures import MAX_PIXELS, colours, pixels_of, require_finite
-from pycudaops.runtime.arrays import as_left_on, current_stream, view
+from pycudaops.runtime.arrays import as_left_on, current_stream, to_host, view
 from pycudaops.runtime.arrays.base import ArrayLibrary, Stream
 from pycudaops.runtime.device import Device
 from pycudaops.runtime.placement import CHOICES, Placement
@@ -42,7 +44,7 @@ class Motion:
     backward: Any
     """The same from b to a, on b's grid."""
     forward_valid: Any
-    """bool (H, W): the pixel lands inside the other image, and the other flow brings it back."""
+    """bool (H, W): the pixel lands inside the other image, comes back, and has the evidence of those around it."""
     backward_valid: Any
     overlap: Any
     """float32: the share of textured pixels that look alike after warping."""
@@ -67,39 +69,65 @@ class _Ops(NamedTuple):
     estimate: Estimate
     describe: DescribeFrame
     compare: CompareFrames
+    thumbnail: Thumbnail
 
 
 @lru_cache(maxsize=256)
-def _device_bytes(op: Estimate, limits: Limits) -> int:
+def _device_bytes(op: Estimate, searches: bool, limits: Limits) -> int:
     """Give it a copy of the op, since this cache would keep the op's plans and their memory."""
-    return bytes_needed(op, [ArraySpec(op.shape, np.float32)] * 2, limits)
+    image, guess = ArraySpec(op.shape, np.float32), ArraySpec(op.flow_shape, np.float64)
+    # The guess is counted in any case, and adds little. A search keeps both descriptions, and aligns b as a guess does.
+    kept = 2 * DescribeFrame(*astuple(op)).infer(image).nbytes if searches else 0
+    return kept + bytes_needed(op, [image, image, guess], limits)
 
 
 class Flow(Hyperparameters):
     """Finds the motion of every pixel between two images, with no trained weights.
 
-    `quality` is "best" or "fast", and `layout` is "HWC" or "CHW". With `detect_cuts`, unrelated images get zero flow
-    and nothing valid. Host arrays run where `device` says: "gpu", "cpu", or "auto", which says on standard error if it
-    takes the CPU. Device arrays run on their own card and stream.
+    `quality` is "best" or "fast", and `layout` is "HWC" or "CHW". With `max_scale` or `max_rotation`, zooms up to that
+    ratio and turns up to that many degrees are searched first, which waits for the host. With `detect_cuts`, unrelated
+    images get zero flow and nothing valid. Host arrays run where `device` says: "gpu", "cpu", or "auto", which says on
+    standard error if it takes the CPU. Device arrays run on their own card and stream.
     """
 
     def __init__(
-        self, *, quality: str = "best", layout: str = "HWC", detect_cuts: bool = True, device: str = "auto"
+        self,
+        *,
+        quality: str = "best",
+        layout: str = "HWC",
+        max_scale: float = 1,
+        max_rotation: float = 0,
+        detect_cuts: bool = True,
+        device: str = "auto",
     ) -> None:
         check = Checker("Flow")
         self.quality = check.choice("quality", quality, QUALITIES)
         self.layout = check.choice("layout", layout, ("HWC", "CHW"))
+        self.max_scale = check.real("max_scale", max_scale)
+        self.max_rotation = check.magnitude("max_rotation", max_rotation)
         self.detect_cuts = check.flag("detect_cuts", detect_cuts)
         self.device = check.choice("device", device, CHOICES)
+        if not 1 <= max_scale <= MOST_ZOOM:
+            raise ValueError(check.complaint("max_scale", max_scale, f"from 1 to {MOST_ZOOM}"))
+        self._search = TurnSearch(self.max_rotation, self.max_scale) if max_rotation or max_scale > 1 else None
         self._placement, self._ops_by_shape = Placement("Flow", self.device), BoundedCache[Shape, _Ops](limit=64)
 
-    def estimate(self, a: Any, b: Any) -> Motion:
-        """`a` and `b` have one shape: a grey image, an image with 1 to 4 channels, or a batch of those."""
+    def estimate(self, a: Any, b: Any, *, guess: Any = None) -> Motion:
+        """`a` and `b` have one shape: a grey image, an image with 1 to 4 channels, or a batch of those.
+
+        `guess` is a forward flow to start from, of the result's shape. It is NaN where there is none.
+        """
         first = self._checked("a", a)
         second = self._checked("b", b, like=("a", first))
-        device, ops = self._place(first), self._ops(first.shape)
+        guessed = None if guess is None else self._checked_guess(guess, first)
+        device = self._place(first)
         with self._advising(first):
-            return self._motion(ops.estimate(*(self._sent(image, device) for image in (first, second))), first, device)
+            guess = guessed and self._sent(guessed, device)
+            if self._search:
+                results = self._compared(self._described(first, device), self._described(second, device), guess)
+            else:
+                results = self._ops(first.shape).estimate(self._sent(first, device), self._sent(second, device), guess)
+            return self._motion(results, first, device)
 
     def over(self, frames: Iterable[Any]) -> Iterator[Motion]:
         """Give the motion from each frame to the next. A frame is described once, and may be reused after that."""
@@ -115,13 +143,37 @@ class Flow(Hyperparameters):
         image = self._checked(name, frame, like=like and (like[0], like[1].image))
         device = like[1].device if like else self._place(image)
         with self._advising(image):
-            packed = self._ops(image.shape).describe(self._sent(image, device))
+            return self._described(image, device)
+
+    def _described(self, image: _Image, device: Device | None) -> DescribedFrame:
+        packed = self._ops(image.shape).describe(self._sent(image, device))
         return DescribedFrame(packed, image._replace(array=None), device, current_stream(packed))
 
     def _compare(self, a: DescribedFrame, b: DescribedFrame) -> tuple[Any, ...]:
         """Return the fields of `Motion`, and leave them on the device, if any. The command fetches only some."""
         with self._advising(a.image):
-            return tuple(self._ops(a.image.shape).compare(as_left_on(a.stream, a.packed, "a"), b.packed))
+            return self._compared(a, b)
+
+    def _compared(self, a: DescribedFrame, b: DescribedFrame, guess: Any = None) -> tuple[Any, ...]:
+        ops, packs, alignments = self._ops(a.image.shape), (as_left_on(a.stream, a.packed, "a"), b.packed), None
+        if self._search and (pixel := ops.thumbnail.pixel):
+            device = view(b.packed, "b").traits.device
+            first, second = (to_host(ops.thumbnail(pack)) for pack in packs)
+            found = self._search.alignments(first, second, pixel, device)
+            if found.any():
+                alignments = device.upload(found) if device else found
+        return tuple(ops.compare(*packs, guess, alignments))
+
+    def _checked_guess(self, given: Any, image: _Image) -> _Image:
+        with arguments_of("Flow"):
+            found = view(given, "guess")
+            shape, dtype, library = found.traits.shape, found.traits.dtype, found.traits.library
+            spec = ArraySpec(shape, dtype.newbyteorder("=") if library.on_host else dtype, "guess")
+            spec.require_float()
+            spec.require_shape(self._ops(image.shape).estimate.flow_shape, origin=ArraySpec(image.shape, dtype, "a"))
+            if library.on_host != image.library.on_host:
+                raise TypeError("a and guess must both be on the host, or both on a device. Copy one")
+            return _Image(np.asarray(found.data, spec.dtype) if library.on_host else given, shape, library)
 
     def _checked(self, name: str, given: Any, like: tuple[str, _Image] | None = None) -> _Image:
         with arguments_of("Flow"):
@@ -174,7 +226,7 @@ class Flow(Hyperparameters):
         """An operator keeps its plans, so it is kept too."""
         if (ops := self._ops_by_shape.get(shape)) is None:
             settings = shape, self.layout == "CHW", self.quality, self.detect_cuts
-            ops = _Ops(Estimate(*settings), DescribeFrame(*settings), CompareFrames(*settings))
+            ops = _Ops(Estimate(*settings), DescribeFrame(*settings), CompareFrames(*settings), Thumbnail(*settings))
             self._ops_by_shape.keep(shape, ops)
         return ops
 
@@ -183,7 +235,8 @@ class Flow(Hyperparameters):
         if not image.library.on_host:
             return None
         if device := self._placement.device():
-            needed, free = _device_bytes(replace(self._ops(image.shape).estimate), device.limits), device.free_bytes()
+            op = replace(self._ops(image.shape).estimate)
+            needed, free = _device_bytes(op, self._search is not None, device.limits), device.free_bytes()
         else:
             pixels = prod(as_batch(image.shape, self.layout == "CHW")[:3])
             needed, free = _HOST_BYTES_PER_PIXEL * pixels + _HOST_BYTES_FOR_HINTS, memory.available_bytes()

@@ -14,29 +14,36 @@ from pycudaops.extend import ArraySpec, Buffer, Op, Planner, ceil_div
 from pycudaops.flow import grid
 
 # A seed's own weight.
-_SURPRISE = 0.05  # how it falls with the squared distance from a prior that has weight
-_CARRY = 0.03  # the share of the prior's weight that counts beside it
-_TOLERANCE, _CARRY_TOLERANCE = 1.1, 1.5  # the pixels from the first fit that halve each of those in the second
-_FLOOR = 1e-7  # so that every seed has its prior at least
+_DROWNS = 3.0  # It is halved where the contrast across 8 pixels is this many times the noise.
+_CARRY, _DISTRUST_CARRY = 0.01, 4.0  # the share of the prior's weight that counts beside it, and more for distrust
+_TOLERANCE, _CARRY_TOLERANCE = 1.1, 0.85  # the pixels from the first fit that halve each of those in the second
+_FLOOR = 1e-14  # Every seed has its prior at least, but a match that is several strong edges away must outweigh that.
 
 # The length of a step between seeds, over which weights fall by e.
 _REACH = 16  # steps on flat ground
 _EDGE, _EDGE_POWER = 7, 1.9  # levels of colour
-_JUMP_FREE, _JUMP = 4.4, 2.4  # pixels between their matches that cost nothing, and those that cost 1
+_JUMP_FREE, _JUMP = 3, 1.7  # pixels between their matches that cost nothing, and those that cost 1
 _FIT_JUMP = 2  # pixels between their first fits
-_LONGEST_STEP = 4
+_LONGEST_STEP = 6
+_DISTRUST_LOOSENS, _NOISE_LOOSENS = 2.5, 0.06  # how much each adds to a factor of 1 on the lengths and levels above
 
-_STIFFNESS, _KEEP = 1.1, 0.93  # how firmly slopes are held, and to what share of the prior's
+_STIFFNESS, _KEEP = 0.8, 0.95  # how firmly slopes are held, and to what share of the prior's
 _FASTEST = 2**22  # pixels, so that no index can overflow
-_LIKE, _EXPLAINS = 6.2, 63  # the levels between a pixel and a seed, or where that seed takes it, for a fall by e
+_LIKE, _EXPLAINS = 6.2, 85  # the levels between a pixel and a seed, or where that seed takes it, for a fall by e
+
+# A match with this weight and this merit stands against a fit that is these pixels away.
+_STAND_WEIGHT, _STAND_MERIT, _OUTVOTED = 0.2, 0.4, 2.0
 
 _LINES, _SEGMENTS = 8, 32
 _MACROS = {
-    "SURPRISE": _SURPRISE,
     "CARRY": _CARRY,
     "TOLERANCE": _TOLERANCE,
     "CARRY_TOLERANCE": _CARRY_TOLERANCE,
     "FLOOR": _FLOOR,
+    "DISTRUST_CARRY": _DISTRUST_CARRY,
+    "DROWNS": _DROWNS,
+    "DISTRUST_LOOSENS": _DISTRUST_LOOSENS,
+    "NOISE_LOOSENS": _NOISE_LOOSENS,
     "REACH": _REACH,
     "EDGE": _EDGE,
     "EDGE_POWER": _EDGE_POWER,
@@ -45,6 +52,9 @@ _MACROS = {
     "FIT_JUMP": _FIT_JUMP,
     "LONGEST_STEP": _LONGEST_STEP,
     "STIFFNESS": _STIFFNESS,
+    "STAND_WEIGHT": _STAND_WEIGHT,
+    "OUTVOTED": _OUTVOTED,
+    "STAND_MERIT": _STAND_MERIT,
     "KEEP": _KEEP,
     "FASTEST": _FASTEST,
     "LIKE": _LIKE,
@@ -66,10 +76,6 @@ def _packed(sums: Array) -> Array:
     return np.ascontiguousarray(sums.reshape(3, 4, *sums.shape[1:]).transpose(2, 0, 3, 4, 1))
 
 
-def _squared_distance(first: Array, second: Array) -> Array:
-    return np.asarray((first[..., 0] - second[..., 0]) ** 2 + (first[..., 1] - second[..., 1]) ** 2)
-
-
 @dataclass(frozen=True)
 class StartMoments(Op):
     """Gives each seed's own moments and weight, and the decays from the seeds above it and, transposed, to its left.
@@ -80,43 +86,62 @@ class StartMoments(Op):
     results = ("moments", "decays_down", "decays_across", "weights")
 
     def infer(
-        self, seeds: ArraySpec, priors: ArraySpec, a: ArraySpec, b: ArraySpec, fits: ArraySpec | None = None
+        self,
+        seeds: ArraySpec,
+        priors: ArraySpec,
+        a: ArraySpec,
+        b: ArraySpec,
+        noise: ArraySpec,
+        fits: ArraySpec | None = None,
     ) -> tuple[ArraySpec, ...]:
         count, rows, columns, _ = seeds.shape
         shapes = (count, 3, rows, columns, 4), (count, rows, columns), (count, columns, rows), (count, rows, columns)
         return tuple(ArraySpec(shape, np.float32) for shape in shapes)
 
     def reference(
-        self, seeds: Array, priors: Array, a: Array, b: Array, fits: Array | None = None
+        self, seeds: Array, priors: Array, a: Array, b: Array, noise: Array, fits: Array | None = None
     ) -> tuple[Array, ...]:
-        own = seeds[..., 2] / (1 + _SURPRISE * priors[..., 6] * _squared_distance(seeds, priors))
-        carried = _CARRY * priors[..., 6]
+        (y, x), guide, (levels, distrust) = grid.coordinates(seeds.shape), np.concatenate([a, b]), grid.both_ways(noise)
+        loosened, contrast = 1 + _DISTRUST_LOOSENS * distrust + _NOISE_LOOSENS * levels, np.ones_like(seeds[..., 2])
+        for r, s in ((0, 2), (2, 0)):
+            contrast += grid.colour_distance(grid.clamped(guide, y - r, x - s), grid.clamped(guide, y + r, x + s)) ** 2
+        own = seeds[..., 2] * contrast / (contrast + (_DROWNS * levels) ** 2)
+        carried = (_CARRY + _DISTRUST_CARRY * distrust**2) * priors[..., 6]
         if fits is not None:
-            own /= 1 + _squared_distance(seeds, fits) / _TOLERANCE**2
-            carried /= 1 + _squared_distance(priors, fits) / _CARRY_TOLERANCE**2
+            own /= 1 + grid.squared_distance(seeds, fits) / _TOLERANCE**2
+            carried /= 1 + grid.squared_distance(priors, fits) / _CARRY_TOLERANCE**2
         sums, of_prior = np.zeros((12, *own.shape), np.float32), carried + _FLOOR
         sums[_WEIGHT] = own + of_prior
         sums[_U], sums[_V] = (own * seeds[..., n] + of_prior * priors[..., n] for n in (0, 1))
 
-        (y, x), guide, decays = grid.coordinates(seeds.shape), np.concatenate([a, b]), []
+        decays = []
         for before in ((y - 1, x), (y, x - 1)):
             other = grid.clamped(seeds, *before)
-            distance = 1 / _REACH + (grid.colour_distance(guide, grid.clamped(guide, *before)) / _EDGE) ** _EDGE_POWER
-            jump = np.maximum(np.sqrt(_squared_distance(seeds, other)) - _JUMP_FREE, 0) / _JUMP
-            distance += jump * (seeds[..., 2] > 0) * (other[..., 2] > 0)
+            edge = grid.colour_distance(guide, grid.clamped(guide, *before)) / (_EDGE * loosened + levels)
+            jump = np.maximum(np.sqrt(grid.squared_distance(seeds, other)) - _JUMP_FREE, 0) / _JUMP
+            distance = 1 / _REACH + jump * (seeds[..., 2] > 0) * (other[..., 2] > 0)
             if fits is not None:
-                distance += np.sqrt(_squared_distance(fits, grid.clamped(fits, *before))) / _FIT_JUMP
-            decays.append(np.exp(-np.minimum(distance, _LONGEST_STEP)))
+                distance += np.sqrt(grid.squared_distance(fits, grid.clamped(fits, *before))) / _FIT_JUMP
+            decays.append(np.exp(-np.minimum(distance / loosened + edge**_EDGE_POWER, _LONGEST_STEP)))
         return _packed(sums), decays[0], decays[1].swapaxes(1, 2), own + carried
 
     def plan(
-        self, p: Planner, seeds: Buffer, priors: Buffer, a: Buffer, b: Buffer, fits: Any, *results: Buffer
+        self,
+        p: Planner,
+        seeds: Buffer,
+        priors: Buffer,
+        a: Buffer,
+        b: Buffer,
+        noise: Buffer,
+        fits: Any,
+        *results: Buffer,
     ) -> None:
         arrays = {
             "seeds": seeds,
             "priors": priors,
             "a": a,
             "b": b,
+            "noise": noise,
             "fits": fits,
             **dict(zip(self.results, results, strict=True)),
         }
@@ -164,12 +189,12 @@ class SpreadMoments(Op):
 
 @dataclass(frozen=True)
 class SolveFits(Op):
-    """Gives each seed's affine motion. Its slopes are held towards the prior's."""
+    """Gives each seed's affine motion. Its slopes are held towards the prior's. A small thing keeps its own matches."""
 
-    def infer(self, moments: ArraySpec, priors: ArraySpec, weights: ArraySpec) -> ArraySpec:
+    def infer(self, moments: ArraySpec, seeds: ArraySpec, priors: ArraySpec, weights: ArraySpec) -> ArraySpec:
         return priors
 
-    def reference(self, moments: Array, priors: Array, weights: Array) -> Array:
+    def reference(self, moments: Array, seeds: Array, priors: Array, weights: Array) -> Array:
         sums = _unpacked(moments)
         m, fits = sums / sums[_WEIGHT], np.zeros_like(priors)
         xx, yy = (np.maximum(m[square] - m[mean] ** 2, 0) + _STIFFNESS for square, mean in ((_CC, _C), (_AA, _A)))
@@ -181,12 +206,17 @@ class SolveFits(Op):
             gx, gy = ((yy * bx - xy * by) / determinant).clip(-2, 2), ((xx * by - xy * bx) / determinant).clip(-2, 2)
             fits[..., n] = (mean - gx * m[_C] - gy * m[_A]).clip(-_FASTEST, _FASTEST)
             fits[..., 2 + 2 * n], fits[..., 3 + 2 * n] = gx / 2, gy / 2
-        fits[..., 6] = weights
+        is_outvoted = grid.squared_distance(seeds, fits) > _OUTVOTED**2
+        stands = is_outvoted & (seeds[..., 2] > _STAND_WEIGHT) & (seeds[..., 3] > _STAND_MERIT)
+        fits[stands, :2], fits[stands, 2:6] = seeds[stands, :2], 0
+        fits[..., 6], fits[..., 7] = weights, priors[..., 7]
         return fits
 
-    def plan(self, p: Planner, moments: Buffer, priors: Buffer, weights: Buffer, fits: Buffer) -> None:
+    def plan(self, p: Planner, moments: Buffer, seeds: Buffer, priors: Buffer, weights: Buffer, fits: Buffer) -> None:
         code = grid.source(p, "fit", _MACROS)
-        grid.launch(p, code, "solve_fits", fits.shape, moments=moments, priors=priors, weights=weights, fits=fits)
+        grid.launch(
+            p, code, "solve_fits", fits.shape, moments=moments, seeds=seeds, priors=priors, weights=weights, fits=fits
+        )
 
 
 @dataclass(frozen=True)

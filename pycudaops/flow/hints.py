@@ -11,32 +11,33 @@ from pycudaops.core.elements import Array, Shape
 from pycudaops.extend import ArraySpec, Buffer, Op, Pipeline, Planner, Stages, ceil_div
 from pycudaops.flow import grid
 from pycudaops.matching.correlation import Correlate
-from pycudaops.matching.descriptors import CutPatches, DescribePixels
+from pycudaops.matching.descriptors import CutPatches
 
 _ALIKE = 10  # the most by which two matches' motions may differ, summed over both axes
 _FEWEST = 5  # matches in 5 x 5 patches that must move alike, itself included
-_NEAR = 24  # the squared distance from a match at which its hint counts for a quarter
 _NOWHERE = -30_000  # the x of a match that is dropped, which is further than any other
 _SHARERS = 8  # threads that search for one cell
-_MACROS = {"SHARERS": _SHARERS, "ALIKE": _ALIKE, "FEWEST": _FEWEST, "NEAR": _NEAR, "NOWHERE": _NOWHERE}
+_MACROS = {"SHARERS": _SHARERS, "ALIKE": _ALIKE, "FEWEST": _FEWEST, "NOWHERE": _NOWHERE}
 
 
 @dataclass(frozen=True)
-class DescribeForHints(Op):
-    """Takes a level of the pyramid to the matcher's pixel descriptors."""
+class ShrinkGrey(Op):
+    """Takes a level of the pyramid to float32 grey levels, whose pixels are each `step` of its own, from 1 to 2."""
 
-    downscale: int
+    step: float
 
     def infer(self, pixels: ArraySpec) -> ArraySpec:
-        return DescribePixels(self.downscale).infer(ArraySpec((*pixels.shape[:3], 1), np.float32))
+        count, rows, columns, _ = pixels.shape
+        return ArraySpec((count, int(rows / self.step), int(columns / self.step), 1), np.float32)
 
     def reference(self, pixels: Array) -> Array:
-        return DescribePixels(self.downscale).reference(pixels[..., 3:] / np.float32(grid.STEPS))
+        y, x = grid.coordinates(self.infer(ArraySpec(pixels.shape, pixels.dtype)).shape)
+        offsets = (np.stack(np.broadcast_arrays(x, y), axis=-1) + 0.5) * (self.step - 1)
+        return grid.bilinear(pixels[..., 3:] / np.float32(grid.STEPS), y, x, offsets.astype(np.float32)[None])
 
     def plan(self, p: Planner, pixels: Buffer, out: Buffer) -> None:
-        grey = p.scratch((*pixels.shape[:3], 1), np.float32)
-        grid.launch(p, grid.source(p, "hints", _MACROS), "grey_levels", grey.shape, in_=pixels, out=grey)
-        p.call(DescribePixels(self.downscale), grey, out)
+        code, size = grid.source(p, "hints", _MACROS), grid.size(pixels.shape)
+        grid.launch(p, code, "shrink_grey", out.shape, in_=pixels, out=out, size=size, excess=self.step - 1)
 
 
 @dataclass(frozen=True)
@@ -54,10 +55,7 @@ class MatchForHints(Pipeline):
 
 @dataclass(frozen=True)
 class SpreadMatches(Op):
-    """Gives each cell of 2 x 2 positions, in both directions, the motion of the nearest consistent match.
-
-    A cell is u, v, its nearness up to 256, and 0.
-    """
+    """Gives each cell of 2 x 2 positions, in both directions, the motion of the nearest consistent match."""
 
     level_0: Shape
 
@@ -65,7 +63,7 @@ class SpreadMatches(Op):
         return 2 * count, *(ceil_div(side, 2) for side in self.level_0[2:])
 
     def infer(self, pairs: ArraySpec, mutual: ArraySpec) -> ArraySpec:
-        return ArraySpec((*self._cells(pairs.shape[0]), 4), np.int32)
+        return ArraySpec((*self._cells(pairs.shape[0]), 2), np.int32)
 
     def _consistent(self, pairs: Array, mutual: Array) -> tuple[Array, Array]:
         """Return both ends of one pair's matches, as (x, y)."""
@@ -82,14 +80,13 @@ class SpreadMatches(Op):
         return starts[kept], ends[kept]
 
     def reference(self, pairs: Array, mutual: Array) -> Array:
-        hints = np.zeros((2, len(pairs), *self._cells(1)[1:], 4), np.int32)
+        hints = np.zeros((2, len(pairs), *self._cells(1)[1:], 2), np.int32)
         for n, ends in enumerate(map(self._consistent, pairs, mutual)):
             for cells, (start, end) in zip(hints[:, n], (ends, ends[::-1]), strict=True):
                 across = (start[:, 0] - 2 * np.arange(cells.shape[1])[:, None] - 1) ** 2
                 for y, row in enumerate(cells if len(start) else ()):
                     distances = across + (start[:, 1] - 2 * y - 1) ** 2
-                    row[:, :2] = (end - start)[distances.argmin(axis=1)]
-                    row[:, 2] = 256 * _NEAR**2 // (_NEAR + np.minimum(distances.min(axis=1), 1024)) ** 2
+                    row[...] = (end - start)[distances.argmin(axis=1)]
         return hints.reshape(-1, *hints.shape[2:])
 
     def plan(self, p: Planner, pairs: Buffer, mutual: Buffer, hints: Buffer) -> None:

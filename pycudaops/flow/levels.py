@@ -27,9 +27,12 @@ class _Reading(Op):
 
     planar: bool
 
-    def _colours(self, images: Array) -> Array:
+    def _stored(self, images: Array) -> Array:
         moved = np.moveaxis(images, -3, -1) if self.planar and images.ndim > 2 else images
-        values = colours(moved.reshape(as_batch(images.shape, self.planar)))
+        return colours(moved.reshape(as_batch(images.shape, self.planar)))
+
+    def _colours(self, images: Array) -> Array:
+        values = self._stored(images)
         return values if values.dtype.kind in "biu" else np.where(np.isfinite(values), values, values.dtype.type(0))
 
     def _layout(self, images: Buffer) -> dict[str, int]:
@@ -86,10 +89,15 @@ class MeasureBrightness(_Reading):
 
 @dataclass(frozen=True)
 class ToLevels(_Reading):
-    def infer(self, images: ArraySpec, measured: ArraySpec) -> ArraySpec:
-        return ArraySpec((*as_batch(images.shape, self.planar)[:3], 4), np.uint16)
+    """Gives the pixels, and whether each is known, which it is if its colours are finite."""
 
-    def reference(self, images: Array, measured: Array) -> Array:
+    results = ("out", "known")
+
+    def infer(self, images: ArraySpec, measured: ArraySpec) -> tuple[ArraySpec, ArraySpec]:
+        pixels = as_batch(images.shape, self.planar)[:3]
+        return ArraySpec((*pixels, 4), np.uint16), ArraySpec(pixels, bool)
+
+    def reference(self, images: Array, measured: Array) -> tuple[Array, Array]:
         zero, unit, gain, lift = measured.T[..., None, None, None]
         with np.errstate(over="ignore"):
             exact = ((self._colours(images).astype(np.float64) - zero) / unit).astype(np.float32)
@@ -97,8 +105,11 @@ class ToLevels(_Reading):
                 ((exact * gain.astype(np.float32) + lift.astype(np.float32)) * grid.STEPS).clip(0, 65535)
             )
         red, green, blue = np.broadcast_to(grid.channels(steps), (3, *steps.shape[:3]))
-        return np.stack([red, green, blue, (red + green + blue + 1) // 3], axis=-1)
+        known = np.asarray(grid.channels(np.isfinite(self._stored(images))).all(axis=0))
+        return np.stack([red, green, blue, (red + green + blue + 1) // 3], axis=-1), known
 
-    def plan(self, p: Planner, images: Buffer, measured: Buffer, out: Buffer) -> None:
+    def plan(self, p: Planner, images: Buffer, measured: Buffer, out: Buffer, known: Buffer) -> None:
         code, layout = self._source(p, images), self._layout(images)
-        grid.launch(p, code, "to_levels", out.shape, images=images, brightness=measured, out=out, layout=layout)
+        grid.launch(
+            p, code, "to_levels", out.shape, images=images, brightness=measured, out=out, known=known, layout=layout
+        )

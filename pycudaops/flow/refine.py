@@ -13,25 +13,30 @@ from pycudaops.flow import grid
 
 # A pixel is probably hidden in the other image if the flow there and the flow back do not return to it. If they miss
 # by this many pixels, its data term has half the weight.
-_SEEN = 0.98
+_SEEN = 0.9
 
 # The data term asks for constant colour and constant gradients, each over its own gradient's square plus zeta's.
-_COLOUR_WEIGHT, _COLOUR_ZETA, _GRADIENT_ZETA = 0.18, 10, 1.5
-_DATA_EPSILON, _DATA_POWER = 0.2, 0.6
+# The noise is added to each zeta.
+_COLOUR_WEIGHT, _COLOUR_ZETA, _GRADIENT_ZETA = 0.18, 10, 1.2
+_DATA_EPSILON, _DATA_POWER = 0.2, 0.66
+_DISTRUST = 9.0  # how its weight falls with the square of the distrust
 
 # The ties between pixels.
 _SLOPE = 0.6  # the share of a fit's slope that costs nothing
-_SMOOTH_EDGE, _LEAST_TIE = 26, 0.01  # the levels of colour for a fall by e, and what is left across any edge
-_SMOOTH_EPSILON, _SMOOTH_POWER = 0.013, 0.55
+_SMOOTH_EDGE, _LEAST_TIE = 20, 0.01  # the levels of colour for a fall by e, and what is left across any edge
+_NOISE_EDGE = 3.0  # The noise times this is added to those levels.
+_SMOOTH_EPSILON, _SMOOTH_POWER = 0.007, 0.6
 
 _OMEGA = 1.8
-_LONGEST_STEP = 1.2  # pixels in one warp
+_LONGEST_STEP = 1.5  # pixels in one warp
 
 _LINEARISE_ROWS, _RELAX_ROWS, _RELAX_COLUMNS = 16, 64, 64  # of a block's pixels
 _RELAX_WARPS = 32
 _SWEEPS = 5  # in one launch
 _MACROS = {
     "SEEN": _SEEN,
+    "DISTRUST": _DISTRUST,
+    "NOISE_EDGE": _NOISE_EDGE,
     "COLOUR_WEIGHT": _COLOUR_WEIGHT,
     "COLOUR_ZETA": _COLOUR_ZETA,
     "GRADIENT_ZETA": _GRADIENT_ZETA,
@@ -96,31 +101,33 @@ def _derivatives(images: Array) -> tuple[Array, Array]:
     return with_x, with_y
 
 
-def _term(gx: Array, gy: Array, gt: Array, zeta: float) -> Array:
+def _term(gx: Array, gy: Array, gt: Array, zeta: Array) -> Array:
     """Return the normal equations of one constancy term, as xx, xy, yy, x and y, and its squared residual."""
     return np.asarray(
         np.stack([gx * gx, gx * gy, gy * gy, -gx * gt, -gy * gt, gt * gt]) / (gx * gx + gy * gy + zeta**2)
     )
 
 
-def _data_term(source: Array, warped: Array) -> Array:
+def _data_term(source: Array, warped: Array, levels: Array, distrust: Array) -> Array:
     colour, gradient = np.zeros((2, 6, *source.shape[:3]), np.float32)
     for own, moved in zip(grid.channels(source)[:3] / np.float32(grid.STEPS), grid.channels(warped), strict=False):
         (x, y), (xt, yt) = _derivatives((moved + own) / 2), _derivatives(moved - own)
         (xx, xy), yy = _derivatives(x), _derivatives(y)[1]
-        colour += _term(x, y, moved - own, _COLOUR_ZETA)
-        gradient += _term(xx, xy, xt, _GRADIENT_ZETA) + _term(xy, yy, yt, _GRADIENT_ZETA)
+        colour += _term(x, y, moved - own, _COLOUR_ZETA + levels)
+        gradient += _term(xx, xy, xt, _GRADIENT_ZETA + levels) + _term(xy, yy, yt, _GRADIENT_ZETA + levels)
     robust = [term[:5] * (term[5] + _DATA_EPSILON**2) ** -_DATA_POWER for term in (colour, gradient)]
-    return np.asarray(warped[..., 3] * (_COLOUR_WEIGHT * robust[0] + robust[1]))
+    return np.asarray(warped[..., 3] * (1 / (1 + _DISTRUST * distrust**2)) * (_COLOUR_WEIGHT * robust[0] + robust[1]))
 
 
-def _links(source: Array, flow: Array, fits: Array) -> Iterator[Array]:
+def _links(source: Array, flow: Array, fits: Array, levels: Array) -> Iterator[Array]:
     """Give each pixel's tie to the next across and then down, and the tie times the flow's unforeseen change."""
     y, x = grid.coordinates(flow.shape)
     slopes, motion = grid.channels(grid.clamped(fits[..., 2:6], y // 2, x // 2)), grid.channels(flow)
     for down, after in enumerate(((y, x + 1), (y + 1, x))):
         du, dv = grid.channels(grid.clamped(flow, *after)) - motion - _SLOPE * slopes[down::2]
-        edge = np.exp(-grid.colour_distance(source, grid.clamped(source, *after)) / _SMOOTH_EDGE)
+        edge = np.exp(
+            -grid.colour_distance(source, grid.clamped(source, *after)) / (_SMOOTH_EDGE + _NOISE_EDGE * levels)
+        )
         tie = (edge + _LEAST_TIE) * (du * du + dv * dv + _SMOOTH_EPSILON**2) ** -_SMOOTH_POWER
         tie *= (after[0] < len(y)) & (after[1] < len(x))
         yield np.stack([tie, tie * du, tie * dv])
@@ -134,12 +141,15 @@ class Linearise(Op):
     second has the right-hand side, its tie to the pixel below, and 0.
     """
 
-    def infer(self, a: ArraySpec, b: ArraySpec, warped: ArraySpec, flow: ArraySpec, fits: ArraySpec) -> ArraySpec:
+    def infer(
+        self, a: ArraySpec, b: ArraySpec, warped: ArraySpec, flow: ArraySpec, fits: ArraySpec, noise: ArraySpec
+    ) -> ArraySpec:
         return ArraySpec((flow.shape[0], 2, *flow.shape[1:3], 4), np.float32)
 
-    def reference(self, a: Array, b: Array, warped: Array, flow: Array, fits: Array) -> Array:
-        source = np.concatenate([a, b])
-        (xx, xy, yy, x, y), (right, below) = _data_term(source, warped), _links(source, flow, fits)
+    def reference(self, a: Array, b: Array, warped: Array, flow: Array, fits: Array, noise: Array) -> Array:
+        source, (levels, distrust) = np.concatenate([a, b]), grid.both_ways(noise)
+        xx, xy, yy, x, y = _data_term(source, warped, levels, distrust)
+        right, below = _links(source, flow, fits, levels)
         before, above = np.roll(right, 1, axis=3), np.roll(below, 1, axis=2)  # What wraps round is 0.
         ties, (pull_x, pull_y) = right[0] + below[0] + before[0] + above[0], (right + below - before - above)[1:]
         xx, yy = xx + ties, yy + ties
@@ -148,9 +158,25 @@ class Linearise(Op):
         return np.stack([np.stack(plane, axis=-1) for plane in planes], axis=1)
 
     def plan(
-        self, p: Planner, a: Buffer, b: Buffer, warped: Buffer, flow: Buffer, fits: Buffer, system: Buffer
+        self,
+        p: Planner,
+        a: Buffer,
+        b: Buffer,
+        warped: Buffer,
+        flow: Buffer,
+        fits: Buffer,
+        noise: Buffer,
+        system: Buffer,
     ) -> None:
-        arrays: dict[str, Any] = {"a": a, "b": b, "warped": warped, "flow": flow, "fits": fits, "system": system}
+        arrays: dict[str, Any] = {
+            "a": a,
+            "b": b,
+            "warped": warped,
+            "flow": flow,
+            "fits": fits,
+            "noise": noise,
+            "system": system,
+        }
         grid.launch(p, grid.source(p, "refine", _MACROS), "linearise", flow.shape, tile=(_LINEARISE_ROWS, 32), **arrays)
 
 

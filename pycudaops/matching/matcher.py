@@ -113,8 +113,11 @@ class Matcher(Hyperparameters):
         self._placement.announce()
         return np.ascontiguousarray(engine.match_descriptors(*views).matches)
 
-    def _match(self, a: Any, b: Any, names: tuple[str, str] = ("a", "b")) -> Array:
-        """Return `match`'s rows with a sixth column, the code of their run. Errors call the images by `names`."""
+    def _match(self, a: Any, b: Any, names: tuple[str, str] = ("a", "b"), device: Device | None = None) -> Array:
+        """Return `match`'s rows with a sixth column, the code of their run.
+
+        Errors call the images by `names`. A `device` takes the place of the one that the hyperparameter asks for.
+        """
         pair = [pictures.prepare("Matcher", *given) for given in zip(names, (a, b), strict=True)]
         shapes = pair[0].pixels.shape[:2], pair[1].pixels.shape[:2]
         downscale = self._downscale(*shapes)
@@ -123,7 +126,7 @@ class Matcher(Hyperparameters):
                 size, least = f"{shape[1]} x {shape[0]}", search.MIN_SIDE * downscale
                 remedy = f"a larger image{f', or --downscale {side // search.MIN_SIDE}' * (side >= search.MIN_SIDE)}"
                 raise ValueError(f"Matcher: {name} is {size}, but must be at least {least} a side. Use {remedy}")
-        engine = self._engine()
+        engine = self._engine(device)
         runs = self._affordable_runs(engine, *shapes, downscale)
         self._placement.announce()
         if any(pictures.is_blank(image.pixels) for image in pair):

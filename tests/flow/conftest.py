@@ -1,7 +1,15 @@
+from functools import partial
+
 import pytest
 from click.testing import CliRunner
 
 from pycudaops.cli import main
+from pycudaops.flow import Flow
+
+
+@pytest.fixture
+def flow(gpu_name):
+    return partial(Flow, device="gpu" if gpu_name else "cpu")
 
 
 @pytest.fixture

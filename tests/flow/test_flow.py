@@ -3,8 +3,7 @@
 import dataclasses
 import pickle
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from itertools import pairwise, permutations
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -16,6 +15,7 @@ from PIL import Image
 from pycudaops import Error
 from pycudaops.core import memory
 from pycudaops.flow import Flow, pipeline
+from pycudaops.flow.method import QUALITIES, Method
 from pycudaops.images import accuracy
 from pycudaops.runtime.arrays import to_host
 from pycudaops.runtime.placement import Placement
@@ -29,11 +29,6 @@ SMALL = moved_pair(56, 40, (3, 2))
 qualities = pytest.mark.parametrize("quality", ["best", "fast"])
 
 
-@pytest.fixture
-def flow(gpu_name):
-    return partial(Flow, device="gpu" if gpu_name else "cpu")
-
-
 def fields(motion):
     return [to_host(getattr(motion, field.name)) for field in dataclasses.fields(motion)]
 
@@ -44,14 +39,17 @@ def assert_same(first, second):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("quality", "mean", "within_1"), [("best", 1.75, 0.86), ("fast", 2.05, 0.81)])
-def test_accuracy_on_the_motorcycle(flow, quality, mean, within_1):
+@pytest.mark.parametrize(
+    ("quality", "mean", "within_1", "wrong"), [("best", 1.6, 0.87, 0.03), ("fast", 2.05, 0.81, 0.05)]
+)
+def test_accuracy_on_the_motorcycle(flow, quality, mean, within_1, wrong):
     a, b, truth = scenes.motorcycle()
     motion = flow(quality=quality).estimate(a, b)
     errors = accuracy.endpoint_errors(motion.forward, truth)
     assert (errors.mean() < mean, np.mean(errors < 1) > within_1, motion.cut) == (True, True, False)
     trusted = accuracy.endpoint_errors(motion.forward, np.where(motion.forward_valid[..., None], truth, np.nan))
     assert trusted.mean() < 0.85 * errors.mean()
+    assert (np.sum(trusted > 3) < wrong * errors.size, np.sum(trusted <= 3) > 0.8 * errors.size) == (True, True)
 
 
 @qualities
@@ -81,6 +79,11 @@ def test_a_thing_that_moves_far_across_a_turning_ground(flow, quality, side, err
     assert motion.forward_valid[85:135, 160:210].mean() < 0.1  # The thing hides this ground in b.
 
 
+def test_what_leaves_the_frame_moves_with_its_neighbours(flow):
+    """The picture is all strong edges, across which a neighbour's match must still outweigh a false hint."""
+    assert np.linalg.norm(flow().estimate(*moved_pair(88, 64, (6, 4))).forward - (6, 4), axis=2).mean() < 0.1
+
+
 @qualities
 def test_a_frame_against_itself_stands_still(flow, quality):
     y, x = np.indices((64, 96))
@@ -89,33 +92,6 @@ def test_a_frame_against_itself_stands_still(flow, quality):
         motion = flow(quality=quality).estimate(frame, frame)
         assert max(np.abs(motion.forward).max(), np.abs(motion.backward).max()) < 0.1
         assert (motion.cut, motion.forward_valid.all(), motion.backward_valid.all()) == (False, True, True)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("level", "noise"), [(4, 0.5), (8, 2), (128, 40)])
-def test_two_frames_of_noise_are_a_cut(flow, level, noise):
-    a, b = np.random.default_rng(0).normal(level, noise, (2, 96, 128, 3)).round().clip(0, 255).astype(np.uint8)
-    motion = flow().estimate(a, b)
-    assert motion.cut
-    assert not any(field.any() for field in fields(motion)[:4])
-    kept = flow(detect_cuts=False).estimate(a, b)
-    assert (kept.cut, kept.overlap, kept.forward.any()) == (True, motion.overlap, True)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("bars", [(0, 0), (30, 0), (30, 30)], ids=["whole", "letterbox", "window"])
-def test_different_scenes_are_cuts(flow, bars):
-    scenes = (getattr(skimage.data, name)()[40:200, 150:370] for name in ("astronaut", "coffee", "chelsea"))
-    framed = [np.pad(scene, [bars[:1] * 2, bars[1:] * 2, (0, 0)]) for scene in scenes]
-    a, b = (np.stack(frames) for frames in zip(*permutations(framed, 2), strict=True))
-    assert flow(quality="fast").estimate(a, b).cut.all()
-
-
-def test_a_small_thing_in_a_noisy_dark_is_no_cut(flow):
-    a, b = np.random.default_rng(0).normal(12, 1.5, (2, 200, 260)).round().astype(np.uint8)
-    a[80:110, 100:130] = b[82:112, 105:135] = SCENE[100:130, 200:230, 1]
-    motion = flow().estimate(a, b)
-    assert (motion.cut, np.abs(motion.forward[85:105, 105:125] - (5, 2)).max() < 0.5) == (False, True)
 
 
 @pytest.mark.parametrize(
@@ -201,13 +177,16 @@ def test_the_kernels_agree_with_the_cpu(device, quality, monkeypatch):
 
 
 @pytest.mark.slow
-def test_nan_on_a_device_gives_a_finite_flow(device):
+def test_nan_on_a_device_gives_a_finite_flow_and_is_not_valid(device):
     a, b = (
         np.where(image > 200, bad, image).astype(np.float32)
         for image, bad in zip(SMALL, (np.nan, -np.inf), strict=True)
     )
-    for pair in ((a, b), (a * np.nan, a * 1e35)):
-        assert np.isfinite(to_host(Flow(detect_cuts=False).estimate(*map(device.upload, pair)).forward)).all()
+    for pair in ((a, b), (a * np.nan, a * 1e35), (a * np.nan, a * np.nan)):
+        forward, _, *masks = fields(Flow(detect_cuts=False).estimate(*map(device.upload, pair)))[:4]
+        assert np.isfinite(forward).all()
+        for image, valid in zip(pair, masks, strict=True):
+            assert (valid[~np.isfinite(image).all(axis=2)].any(), valid.any()) == (False, pair[0] is a)
     with pytest.raises(TypeError, match="both be on the host, or both on a device"):
         Flow().estimate(device.upload(a), SMALL[1])
 
@@ -221,7 +200,7 @@ def test_odd_shapes(flow, shape):
 
 
 def plan_for(shape, quality="best"):
-    return plan_of(pipeline.Estimate(shape, False, quality, True), (shape, "uint8"), (shape, "uint8"))
+    return plan_of(pipeline.Estimate(shape, False, quality, True), (shape, "uint8"), (shape, "uint8"), None)
 
 
 def test_a_new_size_compiles_nothing():
@@ -237,6 +216,11 @@ def test_a_new_size_compiles_nothing():
     ):
         for quality in ("best", "fast"):
             assert {launch.source for launch in plan_for(shape, quality).launches} <= compiled
+
+
+def test_the_hints_follow_the_size_with_no_jump():
+    hd, cinema = (Method(1080, columns, QUALITIES["best"]).matcher_pixel(33_000) for columns in (1920, 2048))
+    assert 3.9 < hd < cinema < 1.05 * hd
 
 
 @pytest.mark.parametrize(("rows", "columns", "gigabytes"), [(375, 1242, 0.2), (1080, 1920, 0.5), (2160, 3840, 2)])

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import prod
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +27,7 @@ class _Warping(FlowOp):
 
     mode: str = "bilinear"
 
-    batch_axis: ClassVar[Any] = "leading"
+    batch_axis = "leading"  # type: ignore[assignment]
 
     @property
     def is_nearest(self) -> bool:

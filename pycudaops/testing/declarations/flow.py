@@ -11,7 +11,25 @@ import numpy as np
 
 from pycudaops.core.elements import Array, Shape
 from pycudaops.extend import BadCall, Case, Declaration, Op
-from pycudaops.flow import Flow, colour, describe, fit, grid, hints, levels, overlap, refine, search, seeds
+from pycudaops.flow import (
+    Flow,
+    align,
+    colour,
+    describe,
+    fit,
+    grid,
+    guess,
+    hints,
+    levels,
+    masks,
+    noise,
+    overlap,
+    refine,
+    repeats,
+    search,
+    seeds,
+    strays,
+)
 from pycudaops.matching.levels import count_bests
 from pycudaops.testing.cases.dice import Dice
 from pycudaops.testing.timing.flow_timings import timings
@@ -23,8 +41,8 @@ class _Scene:
     def __init__(self, rng: np.random.Generator, shape: Shape) -> None:
         self.rng, (pairs, *sides) = rng, shape
         self.pixel_grid, self.seed_grid = (2 * pairs, *sides), grid.halved((2 * pairs, *sides))
-        noise = rng.integers(40 * grid.STEPS, size=(*shape, 4), dtype=np.uint16)
-        self.a = describe.Filter((1, 6, 1), 1)(noise)
+        grains = rng.integers(40 * grid.STEPS, size=(*shape, 4), dtype=np.uint16)
+        self.a = describe.Filter((1, 6, 1), 1)(grains)
         self.b = np.roll(self.a, (1, 2), axis=(1, 2)) + rng.integers(8, size=self.a.shape, dtype=np.uint16)
 
     def _near(self, where: Shape, spread: float, strays: float = 0.1) -> Array:
@@ -46,22 +64,58 @@ class _Scene:
         return grid.nearest(self._near(self.seed_grid, 1))
 
     def seeds(self) -> Array:
-        weights = self.rng.uniform(-0.1, 1, (*self.seed_grid, 1)).clip(0, 1) * (1, 0)
-        return np.concatenate([self._near(self.seed_grid, 0.2), weights], axis=-1, dtype=np.float32)
+        others = self.rng.uniform(-0.1, 1, (*self.seed_grid, 2)).clip(0, 1) * (1, 0.5)
+        return np.concatenate([self._near(self.seed_grid, 0.2), others], axis=-1, dtype=np.float32)
 
     def models(self) -> Array:
         slopes = np.rint(self.rng.normal(0, 8, (*self.seed_grid, 4))) / 32
-        weights = self.rng.random((*self.seed_grid, 1)) * (1, 0)
-        return np.concatenate([self._near(self.seed_grid, 1), slopes, weights], axis=-1, dtype=np.float32)
+        weights, settled = self.rng.random((2, *self.seed_grid, 1))
+        return np.concatenate([self._near(self.seed_grid, 1), slopes, weights, settled < 0.3], axis=-1, dtype="float32")
 
-    def hints(self, where: Shape | None = None, scale: int = 16) -> Array:
-        where = where or self.seed_grid
-        others = self.rng.integers((257, 2), size=(*where, 2))
-        return np.concatenate([grid.nearest(scale * self._near(where, 2)), others], axis=-1, dtype=np.int32)
+    def noise(self) -> Array:
+        return np.asarray(self.rng.integers(8, size=(len(self.a), 2)) / (2, 16), np.float32)
+
+    def cells(self) -> Array:
+        return grid.nearest(self._near((2 * len(self.a), 3, 4), 2))
+
+    def guess(self) -> Array:
+        """Return one for the seeds of the next finer level."""
+        return np.where(self.rng.random((*self.pixel_grid, 1)) < 0.3, np.nan, 2 * self.flow())
+
+    def tiles(self, missing: float = 0) -> Array:
+        """Return a motion for each tile of 8 x 8 pixels, or else NOWHERE."""
+        motions = grid.nearest(self.flow())[:, ::8, ::8]
+        return np.where(self.rng.random((*motions.shape[:3], 1)) < missing, np.int32(strays.NOWHERE), motions)
+
+    def pattern(self) -> list[Array]:
+        """Return frames that repeat on the left, priors, and a field in which many have matched the next repeat."""
+        y, x = np.indices(self.a.shape[1:3])[..., None]
+        waves = (np.sin((x - u) * np.pi / 3) * np.sin((y - v) * np.pi / 3) for u, v in ((0, 0), (2, 1)))
+        a, b = (
+            (4 * own + (x < 0.7 * x.max()) * 800 * (1 + wave))
+            for own, wave in zip((self.a, self.b), waves, strict=True)
+        )
+        field = grid.nearest(self._near(self.seed_grid, 0.2)) + 6 * self.rng.integers(2, size=(*self.seed_grid, 2))
+        return [a.astype(np.uint16), b.astype(np.uint16), self.models(), field.astype(np.int32)]
+
+    def known(self, where: Shape | None = None) -> Array:
+        return self.rng.random(where or self.a.shape[:3]) < 0.95
+
+    def alignments(self) -> Array:
+        """Each has an area that is a power of two."""
+        kinds = [(3, -2, 0, 1, -1, 0, 0, 0), (-4, -7, 1, 0, 0, 1, 0, 0), (0,) * 8, (2, 9, -1, 0.5, -0.5, -1, 0, 0)]
+        return np.asarray(self.rng.permutation(kinds)[: len(self.a)], np.float32)
+
+    def given_guess(self, planar: bool, dtype: str) -> Array:
+        """Return a caller's guess that is near to an alignment, with holes."""
+        motions = align.motion_at(self.alignments(), *grid.coordinates(self.a.shape))
+        motions += np.split(self.flow(strays=0), 2)[0]
+        motions.flat[::17], motions.flat[::43] = np.nan, np.inf
+        return np.moveaxis(motions, 3, 1 if planar else 3).astype(dtype, order="C")
 
     def moments(self, passes: int) -> list[Array]:
         """Return moments after some passes, and the decays for the next. They are scaled to about 1."""
-        moments, *decays, _ = fit.StartMoments()(self.seeds(), self.models(), *self.guides())
+        moments, *decays, _ = fit.StartMoments()(self.seeds(), self.models(), *self.guides(), 0 * self.noise())
         decays = [np.sqrt(np.sqrt(each)) for each in decays]
         for n in range(passes):
             moments = fit.SpreadMoments()(moments, decays[n % 2]) / 8
@@ -69,23 +123,38 @@ class _Scene:
 
     def linearised(self) -> list[Array]:
         flow = self.flow()
-        return [self.a, self.b, refine.WarpTarget()(self.a, self.b, flow), flow, self.models()]
+        return [self.a, self.b, refine.WarpTarget()(self.a, self.b, flow), flow, self.models(), self.noise()]
 
     def system(self) -> list[Array]:
         flow = (arrays := self.linearised())[3]
         return [refine.Linearise()(*arrays), flow]
 
-    def overlapping(self) -> list[Array]:
-        """Return the frames at half size, the second of which is partly unrelated, and a flow."""
-        a, b = self.guides()
-        a[:, :, : a.shape[2] // 3] //= 8
-        a[:, :5, -6:] = 0
-        b[...] = np.roll(a, 1, axis=2)
-        b[:, b.shape[1] // 2 :] = self.guides()[1][:, b.shape[1] // 2 :]
-        return [a, b, self.flow(strays=0.02) * np.array([1, 0.125], np.float32)]
+    def judged(self) -> list[Array]:
+        return [self.a, self.b, self.b // 2, self.known(), self.known(), self.flow(), self.seeds()]
 
-    def counts(self) -> Array:
-        return np.array([[[900, 3], [1000, 50]], [[9, 0], [1000, 0]], [[0, 0], [0, 0]]], np.int32)[: len(self.a)]
+    def signs(self) -> list[Array]:
+        shrunk = [masks.JudgePixels(0)(*self.judged())[0]]
+        for _ in range(masks.WIDE_LEVEL):
+            shrunk.append(describe.Filter((1, 3, 3, 1), 2)(shrunk[-1]))
+        return [shrunk[0], shrunk[masks.NEAR_LEVEL], shrunk[-1], self.noise()]
+
+    def greys(self) -> list[Array]:
+        """Some parts are flat, faint, striped, unrelated or still."""
+        greys, (rows, columns) = self.a.copy(), self.a.shape[1:3]
+        greys[:, : rows // 2, :, 1] = greys[:, : rows // 2, :, 0]
+        greys[:, :, : columns // 2, 2] = greys[:, :, : columns // 2, 0]
+        greys[:, : rows // 3, : columns // 3] = greys[:, :1, : columns // 3]
+        greys[:, :, -columns // 3 :] //= 8
+        greys[:, -rows // 3 :, -columns // 3 :] = 0
+        greys[..., 3] = masks.SET * self.known()
+        return [greys, self.noise()]
+
+    def counts(self) -> list[Array]:
+        """The third pair, if there is one, has no texture."""
+        shape = 2, len(self.a), 2, 16, 4
+        counts = self.rng.integers((900, 200, 400, 3000), size=shape) * (self.rng.random(shape) < 0.7)
+        counts[:, 2:] = 0
+        return list(counts.astype(np.int32))
 
 
 def _stage_cases(shape: Shape) -> Iterator[Case]:
@@ -95,23 +164,37 @@ def _stage_cases(shape: Shape) -> Iterator[Case]:
     for taps, stride in (((1, 6, 1), 1), ((1, 3, 3, 1), 2), ((1, 4, 6, 4, 1), 2)):
         yield case(describe.Filter(taps, stride), lambda s: [100 * s.a], exact=True)
     yield case(describe.DescribeForSearch(), lambda s: [10 * s.a], exact=True)
-    yield case(hints.DescribeForHints(2), lambda s: [s.a])
+    yield case(hints.ShrinkGrey(1.3125), lambda s: [s.a])
 
-    yield case(search.VetHints(1, 6), lambda s: [*s.descriptors(), s.hints((2 * shape[0], 3, 4), 1)], exact=True)
-    yield case(search.VetHints(0, 1), lambda s: s.descriptors(), exact=True)
-    for round_ in (search.SearchRound(0, 0, True), search.SearchRound(1, 4, False), search.SearchRound(3, 1, True)):
-        yield case(round_, lambda s: [*s.descriptors(), s.models(), s.hints(), s.field()], exact=True)
+    top, lower = (1, 0, 70), (1, 1, 64)  # the fields of a `LevelOp`
+    for round_ in (search.SearchRound(*top, 0, 0), search.SearchRound(*top, 1, 4), search.SearchRound(*lower, 3, 1)):
+        yield case(round_, lambda s: [*s.descriptors(), s.models(), s.field()], exact=True)
+    yield case(
+        search.SearchRound(*lower, 0, 0),
+        lambda s: [*s.descriptors(), s.models(), s.field(), s.cells(), s.guess(), s.tiles(missing=0.5)],
+        exact=True,
+    )
     yield case(search.PolishSeeds(), lambda s: [*s.descriptors(), s.models(), s.field()])
+    yield case(strays.FindStrays(), lambda s: [*s.descriptors(), 3 * s.flow(), s.noise()], exact=True)
 
-    yield case(seeds.StartPriors(), lambda s: [s.hints()])
+    yield case(repeats.FindOffsets(*top), lambda s: [*s.pattern()[:2], s.guess()], exact=True)
+    yield case(repeats.PreferOrigins(*top), lambda s: [*s.pattern(), s.guess(), s.tiles() // 2], exact=True)
+    yield case(repeats.PreferOrigins(*lower), _Scene.pattern, exact=True)
+
+    yield case(noise.MeasureNoise(scale=1), lambda s: [s.a, s.b, s.seeds()])
+    yield case(noise.MeasureNoise(scale=2), lambda s: [s.a, s.b, s.seeds()[:, ::2, ::2].copy()])
+
+    yield case(seeds.StartPriors(*top), lambda s: [s.a, s.cells(), s.guess()], exact=True)
     yield case(seeds.InheritPriors(), lambda s: [s.flow(), s.models(), s.seeds()], exact=True)
     yield case(seeds.WeighSeeds(), lambda s: [s.seeds()])
 
-    yield case(fit.StartMoments(), lambda s: [s.seeds(), s.models(), *s.guides()])
-    yield case(fit.StartMoments(), lambda s: [s.seeds(), s.models(), *s.guides(), s.models()], note=", again")
+    yield case(fit.StartMoments(), lambda s: [s.seeds(), s.models(), *s.guides(), s.noise()])
+    yield case(
+        fit.StartMoments(), lambda s: [s.seeds(), s.models(), *s.guides(), s.noise(), s.models()], note=", again"
+    )
     for passes in (0, 3):
         yield case(fit.SpreadMoments(), partial(_Scene.moments, passes=passes), note=f", after {passes}")
-    yield case(fit.SolveFits(), lambda s: [s.moments(2)[0], s.models(), s.seeds()[..., 2].copy()])
+    yield case(fit.SolveFits(), lambda s: [s.moments(2)[0], s.seeds(), s.models(), s.seeds()[..., 2].copy()])
     yield case(fit.BlendFits(), lambda s: [s.models(), s.a, s.b])
 
     yield case(refine.WarpTarget(), lambda s: [s.a, s.b, s.flow()])
@@ -119,9 +202,29 @@ def _stage_cases(shape: Shape) -> Iterator[Case]:
     for sweeps in (2, 10):
         yield case(refine.Relax(sweeps), _Scene.system)
 
-    yield case(overlap.CountOverlap(), _Scene.overlapping, exact=True)
-    for planar in (False, True):
-        yield case(overlap.WriteMotion(shape[:1], planar, not planar), lambda s: [s.flow(), s.counts()], exact=True)
+    for seed_level in (0, 1):
+        yield case(masks.JudgePixels(seed_level), _Scene.judged, exact=True)
+    yield case(masks.FindValid(), _Scene.signs, exact=True)
+    yield case(overlap.CountAlike(1, correlation=0.8), _Scene.greys, exact=True)
+    yield case(overlap.CountAlike(2, correlation=0.6), lambda s: [*s.greys(), (s.seeds() - 0.7).clip(0)], exact=True)
+    yield case(overlap.JudgeOverlap(), _Scene.counts)
+
+    yield case(align.AlignFrame(), lambda s: [s.a, s.known(), s.alignments()], exact=True)
+    yield case(align.UndoAlignment(), lambda s: [s.flow(), s.known(s.pixel_grid), s.alignments()])
+
+    def guess_cases(planar: bool, dtype: str) -> Iterator[Case]:
+        yield case(guess.FitGuess(planar), lambda s: [s.given_guess(planar, dtype)], note=f" {dtype}")
+        yield case(
+            guess.SpreadGuess(planar), lambda s: [s.given_guess(planar, dtype), s.alignments()], note=f" {dtype}"
+        )
+
+    for planar, dtype in ((False, "float32"), (True, "float16")):
+        yield from guess_cases(planar, dtype)
+        yield case(
+            masks.WriteMotion(shape[:1], planar, not planar),
+            lambda s: [s.flow(), s.known(s.pixel_grid), np.array([0.9, 0.01, 1], np.float32)[: len(s.a)]],
+            exact=True,
+        )
 
 
 def _level_cases(
@@ -184,7 +287,7 @@ def cases() -> Iterator[Case]:
     yield from (case for case in _stage_cases((1, 75, 93)) if isinstance(case.layer, _TILED))
 
 
-_TILED = fit.SpreadMoments | refine.Linearise | refine.Relax | overlap.CountOverlap
+_TILED = fit.SpreadMoments | refine.Linearise | refine.Relax | overlap.CountAlike | strays.FindStrays
 
 
 def random_case(seed: int) -> Case:
@@ -196,6 +299,10 @@ def random_case(seed: int) -> Case:
 _IMAGE = np.zeros((20, 30, 3), np.uint8)
 
 
+def _guess(flow: Array) -> Callable[[Any], object]:
+    return lambda put: Flow().estimate(put(_IMAGE), put(_IMAGE), guess=put(flow))
+
+
 def _estimate(a: Array, b: Array | None = None, layout: str = "HWC") -> Callable[[Any], object]:
     return lambda put: Flow(layout=layout).estimate(put(a), put(a if b is None else b))
 
@@ -204,6 +311,10 @@ BAD_CALLS = [
     BadCall(ValueError, "quality is 'good'", lambda _: Flow(quality="good")),
     BadCall(ValueError, "layout is 'NCHW'", lambda _: Flow(layout="NCHW")),
     BadCall(TypeError, "detect_cuts is 1", lambda _: Flow(detect_cuts=1)),  # type: ignore[arg-type]
+    BadCall(ValueError, "max_scale is 0.5, but must be from 1 to 8", lambda _: Flow(max_scale=0.5)),
+    BadCall(ValueError, "max_rotation is -1", lambda _: Flow(max_rotation=-1)),
+    BadCall(ValueError, r"guess has shape \(2, 20, 30\), but must be \(20, 30, 2\)", _guess(np.zeros((2, 20, 30)))),
+    BadCall(TypeError, "guess has type int64", _guess(np.zeros((20, 30, 2), np.int64))),
     BadCall(ValueError, "device is 'cuda'", lambda _: Flow(device="cuda")),
     BadCall(ValueError, r"b has shape \(19, 30, 3\), but must have that of a", _estimate(_IMAGE, _IMAGE[1:])),
     BadCall(ValueError, "a is 30 x 15, but must be at least 16 a side", _estimate(_IMAGE[:15])),
