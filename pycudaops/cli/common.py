@@ -3,8 +3,9 @@
 import logging
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,6 +24,22 @@ _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udf
 
 class CannotRun(click.ClickException):
     exit_code = 3
+
+
+def search_options(command: Callable[..., None]) -> Callable[..., None]:
+    option = partial(click.option, show_default=True)
+    scale = option("--max-scale", default=1.0, help="Search over zooms up to this ratio, either way.")
+    rotation = option("--max-rotation", default=0.0, help="Search over turns up to this many degrees.")
+    return scale(rotation(command))
+
+
+@contextmanager
+def as_options(owner: str) -> Iterator[None]:
+    """A value that `owner`'s constructor refuses is a bad option."""
+    try:
+        yield
+    except ValueError as error:
+        raise click.UsageError(str(error).removeprefix(f"{owner}: ")) from error
 
 
 @contextmanager

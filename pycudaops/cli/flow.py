@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pycudaops.cli.batches import Tally, interruptible
-from pycudaops.cli.common import PATH, matching_files, progress_bar, say, warn
+from pycudaops.cli.common import PATH, as_options, matching_files, progress_bar, say, search_options, warn
 
 if TYPE_CHECKING:
     from pycudaops.jobs.flow_job import FlowJob
@@ -124,6 +124,7 @@ def _flow_of_clip(
 @click.option("--overwrite", is_flag=True, help="In a clip, replace every output, whatever it was made from.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run a clip on the workers of this Dask scheduler.")
 @click.option("--quality", type=click.Choice(["best", "fast"]), default="best", show_default=True)
+@search_options
 @click.option("--no-cuts", is_flag=True, help="Give flow between unrelated frames too, in place of unknown.")
 @click.option("--device", type=click.Choice(["auto", "gpu", "cpu"]), default="auto", show_default=True)
 def flow(
@@ -137,6 +138,8 @@ def flow(
     overwrite: bool,
     scheduler: str | None,
     quality: str,
+    max_scale: float,
+    max_rotation: float,
     no_cuts: bool,
     device: str,
     **products: Any,
@@ -163,7 +166,11 @@ def flow(
 
         products["picture"] = [] if picture is None else [picture]
         wanted = [(product, Pattern(text)) for product, texts in products.items() for text in texts]
-        job = FlowJob(Flow(quality=quality, detect_cuts=not no_cuts, device=device), picture_scale, is_clip=b is None)
+        with as_options("Flow"):
+            estimator = Flow(
+                quality=quality, max_scale=max_scale, max_rotation=max_rotation, detect_cuts=not no_cuts, device=device
+            )
+        job = FlowJob(estimator, picture_scale, is_clip=b is None)
         if b is None:
             _flow_of_clip(job, a, wanted, frames or (1, None), step or 1, overwrite, scheduler)
         else:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pycudaops.cli.batches import Tally, interruptible
-from pycudaops.cli.common import PATH, matching_files, warn
+from pycudaops.cli.common import PATH, as_options, matching_files, search_options, warn
 
 if TYPE_CHECKING:
     from pycudaops.matching import Matcher
@@ -21,10 +21,8 @@ def _downscale(text: str) -> int | str:
 def _matcher(**settings: Any) -> "Matcher":
     from pycudaops.matching import Matcher
 
-    try:
+    with as_options("Matcher"):
         matcher = Matcher(**settings)
-    except ValueError as error:
-        raise click.UsageError(str(error).removeprefix("Matcher: ")) from error
     if matcher.max_rotation % 45 and matcher.max_rotation < 180:
         asked, reached = matcher.max_rotation, matcher.max_rotation // 45 * 45
         warn(f"turns come in steps of 45 degrees, so --max-rotation {asked:g} is the same as {reached:g}")
@@ -83,8 +81,7 @@ def _match_list(matcher: "Matcher", path: Path, overwrite: bool, scheduler: str 
     show_default=True,
     help="Match at the size divided by this whole factor. With auto, no pair is more work than 1280 x 720 at 2.",
 )
-@click.option("--max-scale", default=1.0, show_default=True, help="Search over zooms up to this ratio, either way.")
-@click.option("--max-rotation", default=0.0, show_default=True, help="Search over turns up to this many degrees.")
+@search_options
 @click.option("--max-motion", type=float, metavar="PIXELS", help="Let only positions within this distance compete.")
 @click.option("--device", type=click.Choice(["auto", "gpu", "cpu"]), default="auto", show_default=True)
 def match(

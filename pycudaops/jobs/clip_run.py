@@ -9,6 +9,7 @@ from pycudaops.files.clips import open_clip
 from pycudaops.files.frames import Frame
 from pycudaops.files.patterns import Pattern
 from pycudaops.files.records import Claim
+from pycudaops.flow.method import REVISION
 from pycudaops.jobs import devices, flow_outputs
 from pycudaops.jobs.flow_job import FlowJob, FramePair, ProductFile
 from pycudaops.jobs.flow_outputs import Wanted, is_film
@@ -37,7 +38,7 @@ class ClipRun:
         if film_path and on_cluster:
             raise ValueError(f"{film_path} is written in order by one process, so it cannot go with --scheduler")
 
-        self._ledger = Ledger(overwrite)
+        self._ledger = Ledger(overwrite, REVISION)
         self._ledger.stamp(source)  # Otherwise a video that grows while its frames are counted would seem whole.
         with devices.starting("cpu" if on_cluster else job.flow.device):
             self._clip = clip = open_clip(source, first, last, for_seeking=on_cluster)

@@ -124,10 +124,8 @@ def _sent_wheel(send: Callable[[Array], Any]) -> Any:
 
 
 def _levels(frame: Array) -> Array:
-    """Return float32 on the scale of 0 to 255."""
-    if frame.dtype == np.uint8:
-        return frame.astype(np.float32)
-    return pictures.prepare("Flow", "b", frame[0]).levels[None]
+    """Return it on the scale of 0 to 255."""
+    return frame if frame.dtype == np.uint8 else pictures.prepare("Flow", "b", frame[0]).levels[None]
 
 
 def _encode(product: str, array: Array, path: Path, warn: Callable[[str], None]) -> outputs.Content:
@@ -151,6 +149,10 @@ class FlowJob:
     def options_of(self, product: str) -> tuple[str, ...]:
         """Return the options that change a product's content, for its record."""
         options = [_OPTION_NAMES[product], f"--quality {self.flow.quality}"]
+        if self.flow.max_scale > 1:
+            options.append(f"--max-scale {self.flow.max_scale}")
+        if self.flow.max_rotation:
+            options.append(f"--max-rotation {self.flow.max_rotation}")
         if not self.flow.detect_cuts:
             options.append("--no-cuts")
         if product == "picture" and self.picture_scale:

@@ -49,10 +49,14 @@ class Making(NamedTuple):
 
 
 class Ledger:
-    """One run's outputs. Set `device`, as in a `Recipe`, before entering any."""
+    """One run's outputs. Set `device`, as in a `Recipe`, before entering any.
 
-    def __init__(self, overwrite: bool) -> None:
+    `revision` is that of the method which computes them.
+    """
+
+    def __init__(self, overwrite: bool, revision: int = 0) -> None:
         self._overwrite, self.device = overwrite, ""
+        self._version = pycudaops.__version__ + (f"+{revision}" if revision else "")
         self._real_path, self._record = outputs.real_path_finder(), cache(_read)
         self._inputs: dict[str, Stamp | None] = {}
         self._named = defaultdict[str, dict[str, Entry]](dict)  # by folder and name
@@ -67,9 +71,9 @@ class Ledger:
     def digest(self, frames: Iterable[tuple[Path, int]]) -> str:
         """Return an `Entry.frames`, for files that each come with a frame's number in them.
 
-        Another release may compute another result, so its outputs are made again too.
+        Another release or revision may compute another result, so its outputs are made again too.
         """
-        digest = hashlib.sha256(pycudaops.__version__.encode())
+        digest = hashlib.sha256(self._version.encode())
         for path, number in frames:
             if (stamp := self.stamp(path)) is None:  # It is missing, or a pipe, which may hold anything next time.
                 return ""

@@ -86,6 +86,17 @@ def test_a_cut_between_two_images(run):
     assert np.abs(read_flow("a.flo")).mean() > 0
 
 
+@pytest.mark.slow
+def test_a_turn_is_searched_for_when_asked(run):
+    Image.fromarray(image := skimage.data.astronaut()[30:190, 140:300]).save("a.png")
+    Image.fromarray(np.rot90(image)).save("b.png")
+    assert not run("a.png b.png --max-rotation 90 -o a.flo").stderr
+    y, x = np.indices(image.shape[:2])
+    assert np.abs(read_flow("a.flo") - np.dstack([y - x, 159 - x - y])).mean() < 0.2
+    result = run("a.png b.png --max-scale 0.5")
+    assert (result.exit_code, "max_scale is 0.5, but must be from 1 to 8" in result.stderr) == (2, True)
+
+
 @pytest.mark.parametrize("step", [1, 3])
 def test_a_frame_is_described_once(run, monkeypatch, step):
     save_folder("long", pan(7))

@@ -13,6 +13,7 @@ from PIL import Image
 import pycudaops
 from pycudaops.core import drafts
 from pycudaops.files import records
+from pycudaops.jobs import clip_run
 from pycudaops.jobs.flow_job import FlowJob
 from tests.flow.clips import files, in_decoding_order, pan, played, remux, save_folder, save_video
 from tests.processes import started, wait_for
@@ -75,6 +76,7 @@ def test_another_source_is_refused(run, fresh):
         (f"{LINE} --step 2", "with --step 1, not --step 2"),
         (f"{LINE} --quality best", "with --quality fast, not --quality best"),
         (f"{LINE} --no-cuts", "without --no-cuts"),
+        (f"{LINE} --max-scale 2 --max-rotation 90", "without --max-scale 2.0 --max-rotation 90.0"),
         ("clip --backward out/{a}.flo", "with flow -o, not flow --backward"),
         ("clip --picture out/{a}.png --picture-scale 3", "without --picture-scale 3.0"),
     ],
@@ -155,12 +157,14 @@ def test_a_deleted_frame(run, fresh):
     assert (fresh(line).items() < files().items(), records.stamp_of("out/of_2.flo")) == (True, stamp)
 
 
-def test_a_replaced_video_or_a_new_release_is_computed_again(run, fresh, monkeypatch):
+def test_a_replaced_video_or_a_new_release_or_method_is_computed_again(run, fresh, monkeypatch):
     line = f"{save_video('v.mp4', pan(2))} -o out/{{a}}.flo"
     run(line)
     save_video("v.mp4", pan(2)[::-1])
     assert (counts(run(line)), files()) == ((0, 1, 0), fresh(line))
     monkeypatch.setattr(pycudaops, "__version__", "99.0")
+    assert counts(run(line)) == (0, 1, 0)
+    monkeypatch.setattr(clip_run, "REVISION", 99)
     assert counts(run(line)) == (0, 1, 0)
 
 
@@ -207,6 +211,7 @@ def test_a_data_set_can_be_moved_whole(run):
 def test_a_record_of_version_1_is_read(run, command, monkeypatch):
     """Users have stored this. The last line was torn by a crash."""
     monkeypatch.setattr(pycudaops, "__version__", "0.3.0")
+    monkeypatch.setattr(clip_run, "REVISION", 0)
     Path("out").mkdir()
     for name in ("clip/1.png", "clip/2.png", "clip/3.png", "out/1.flo", "out/2.flo"):
         Path(name).write_text("12345")
