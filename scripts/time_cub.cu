@@ -18,11 +18,13 @@ struct Problem {
 };
 
 extern "C" int segmented_sort(void* scratch, size_t* bytes, const Problem* p) {
+    if (p->rows == 1) return cudaErrorNotSupported;  // One block would sort it all, which takes seconds.
     return cub::DeviceSegmentedSort::StableSortPairs(scratch, *bytes, p->keys, p->values, p->positions, p->indices,
                                                      p->rows * p->width, p->rows, p->starts, p->starts + 1);
 }
 
 extern "C" int segmented_radix_sort(void* scratch, size_t* bytes, const Problem* p) {
+    if (p->rows == 1) return cudaErrorNotSupported;
     return cub::DeviceSegmentedRadixSort::SortPairs(scratch, *bytes, p->keys, p->values, p->positions, p->indices,
                                                     p->rows * p->width, p->rows, p->starts, p->starts + 1);
 }

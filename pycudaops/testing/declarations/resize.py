@@ -34,6 +34,7 @@ def cases() -> Iterator[Case]:
     yield from both_passes(Resize(scale=(2, 0.6, 1.7), layout="NCDHW"), (1, 5, 17, 39, 20), special=(nan,))
     yield from both_passes(Resize(77, antialias=True, layout="NCW"), (2, 6, 700))
     yield from both_passes(Resize(scale=2.6, mode="nearest-exact"), (3, 5, 9, 31), special=(-0.0, nan))
+    yield from both_passes(Resize((7, 9), mode="nearest"), (2, 2, 5, 6), "float64")  # Its positions are float32.
     layer = Resize(scale=(5.3, 2.25), mode="nearest", layout="NHWC")
     yield image_case(layer, "fprop", (4, 58, 128, 3), "uint8")
 
