@@ -114,3 +114,24 @@ class AffineForward(Op):
 class Affine(Layer[AffineForward]):
     def __init__(self):
         super().__init__(AffineForward())
+
+
+@dataclass(frozen=True)
+class OnlyDouble(Pipeline):
+    def stages(self, run, dy):
+        return run(Combine(), dy, a=2.0)
+
+
+@dataclass(frozen=True)
+class Uncovered(Pipeline):
+    results = ("double", "triple")
+    gradient = OnlyDouble
+    linear = True
+
+    def stages(self, run, x):
+        return run(Combine(), x, a=2.0), run(Combine(), x, a=3.0)
+
+
+@dataclass(frozen=True)
+class Declared(Uncovered):
+    constant_results = ("triple",)

@@ -1,7 +1,6 @@
 """`function_for` under each of JAX's transformations. On a machine with a GPU, JAX puts the arrays there."""
 
 import time
-from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +10,12 @@ from jax.test_util import check_grads
 from numpy.testing import assert_allclose
 
 from pycudaops import Aggregate, Argsort, Backtrack, GaussianPool, RadialMask, Warp
-from pycudaops.extend import Layer, Pipeline
+from pycudaops.extend import Layer
 from pycudaops.interop.jax import function_for
 from pycudaops.runtime.gpu import Gpu
 from pycudaops.testing.checks.compare import compare, generator_for
 from pycudaops.testing.declarations import all_declarations
-from tests.extend.examples import Affine, Combine, Gate, Multiples
+from tests.extend.examples import Affine, Declared, Gate, Multiples, Uncovered
 
 POOL = GaussianPool(3, 2, 1)
 
@@ -119,26 +118,6 @@ def test_vmap_is_one_call_where_the_op_has_a_batch_axis():
     program = jax.jit(pool).lower(x).as_text()
     assert "tensor<10x3x8x8xf32>" in program
     assert "while" not in program
-
-
-@dataclass(frozen=True)
-class OnlyDouble(Pipeline):
-    def stages(self, run, dy):
-        return run(Combine(), dy, a=2.0)
-
-
-@dataclass(frozen=True)
-class Uncovered(Pipeline):
-    results = ("double", "triple")
-    gradient = OnlyDouble
-
-    def stages(self, run, x):
-        return run(Combine(), x, a=2.0), run(Combine(), x, a=3.0)
-
-
-@dataclass(frozen=True)
-class Declared(Uncovered):
-    constant_results = ("triple",)
 
 
 def test_each_results_gradient_arrives_or_is_an_error(doubles):

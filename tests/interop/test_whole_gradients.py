@@ -8,9 +8,9 @@ import torch
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
-from pycudaops.extend import Layer, Op, Pipeline
+from pycudaops.extend import Layer, Op
 from pycudaops.interop import torch as nn
-from tests.extend.examples import Affine, Combine, Gate, Multiples
+from tests.extend.examples import Affine, Declared, Gate, Multiples, Uncovered
 from tests.interop.test_torch import Calls
 
 
@@ -48,27 +48,6 @@ def test_two_linear_results_have_every_derivative(torch_device):
     assert torch.autograd.gradcheck(module, x, check_forward_ad=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(lambda x: torch.mul(*module(x)), x, check_fwd_over_rev=True)
     torch.library.opcheck(torch.ops.pycudaops.user_multiples, (x, "{}"))
-
-
-@dataclass(frozen=True)
-class OnlyDouble(Pipeline):
-    def stages(self, run, dy):
-        return run(Combine(), dy, a=2.0)
-
-
-@dataclass(frozen=True)
-class Uncovered(Pipeline):
-    results = ("double", "triple")
-    gradient = OnlyDouble
-    linear = True
-
-    def stages(self, run, x):
-        return run(Combine(), x, a=2.0), run(Combine(), x, a=3.0)
-
-
-@dataclass(frozen=True)
-class Declared(Uncovered):
-    constant_results = ("triple",)
 
 
 @pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
