@@ -49,12 +49,19 @@ class Checker:
 
     def pair(self, name: str, value: Any, check: Callable[[str, Any], _T]) -> tuple[_T, _T]:
         """Return one value, or a pair of them, as a pair."""
+        first, second = self.several(name, value, check, count=2, rule="one value or a pair")
+        return first, second
+
+    def several(
+        self, name: str, value: Any, check: Callable[[str, Any], _T], *, count: int, rule: str
+    ) -> tuple[_T, ...]:
+        """Return one value, or `count` of them, as that many. `rule` is what the error says that it must be."""
         items = value.tolist() if isinstance(value, np.ndarray) else value
         if not isinstance(items, tuple | list):
-            items = items, items
-        if len(items) != 2:
-            raise ValueError(self.complaint(name, value, "one value or a pair"))
-        return check(name, items[0]), check(name, items[1])
+            items = [items] * count
+        if len(items) != count:
+            raise ValueError(self.complaint(name, value, rule))
+        return tuple(check(name, item) for item in items)
 
     def shape(self, name: str, value: Any) -> tuple[int, ...]:
         if type(value) is tuple and {int}.issuperset(map(type, value)) and (not value or min(value) >= 0):

@@ -111,13 +111,9 @@ def axes_to(layout: str) -> list[int]:
 
 def per_side(check: Checker, layout: str, name: str, value: Any, each: Callable[[str, Any], _T]) -> tuple[_T, ...]:
     """Return an argument that is one value, or one for each side, as a tuple of those."""
-    sides, items = layout[SIDE_AXES[layout]], value.tolist() if isinstance(value, np.ndarray) else value
-    if not isinstance(items, tuple | list):
-        items = [items] * len(sides)
-    if len(items) != len(sides):
-        rule = ("one value", "one value or a pair", "one value or three")[len(sides) - 1]
-        raise ValueError(check.complaint(name, value, f"{rule}, as the layout is {layout}"))
-    return tuple(each(name, item) for item in items)
+    count = len(layout[SIDE_AXES[layout]])
+    rule = ("one value", "one value or a pair", "one value or three")[count - 1]
+    return check.several(name, value, each, count=count, rule=f"{rule}, as the layout is {layout}")
 
 
 def sides_of(images: ArraySpec, layout: str) -> Shape:

@@ -17,7 +17,7 @@ from pycudaops.core.errors import arguments_of
 from pycudaops.extend import ArraySpec, Layer, Op
 from pycudaops.extend.batching import Batch, BatchedCall
 from pycudaops.extend.caller import Caller, Owner
-from pycudaops.extend.derivatives import Unwanted, derivatives_of, gradient_of, tangent_of
+from pycudaops.extend.derivatives import Derivatives, Unwanted, derivatives_of, gradient_of, tangent_of
 from pycudaops.extend.interface import Interface, infer_results
 from pycudaops.interop.jax.execution import execute
 
@@ -56,11 +56,15 @@ class _Call:
     scalars: dict[str, Any]
     input_shape: Shape
 
+    @property
+    def derivatives(self) -> Derivatives:
+        return derivatives_of(type(self.op))
+
     def _run(
         self, make_op: Callable[[Op, Shape], Op], interface: Interface, inputs: Sequence[Any], unwanted: Unwanted = ()
     ) -> Arrays:
         """Return the results of one pass, by its own names for them. This is where `vmap` finds its rule."""
-        derivatives, scalars = derivatives_of(type(self.op)), tuple(self.scalars[name] for name in interface.scalars)
+        derivatives, scalars = self.derivatives, tuple(self.scalars[name] for name in interface.scalars)
         is_backward = interface is derivatives.gradient
         gradients = [primal for name, primal in derivatives.outgoing.items() if is_backward and name not in unwanted]
 
@@ -81,8 +85,7 @@ class _Call:
         return dict(zip(interface.results, call(inputs, self.input_shape), strict=True))
 
     def forward(self, inputs: Arrays) -> Arrays:
-        derivatives = derivatives_of(type(self.op))
-        ignored = getattr(self.op, "gradient_ignores", ())
+        derivatives, ignored = self.derivatives, getattr(self.op, "gradient_ignores", ())
 
         @jax.custom_vjp
         def function(inputs: Arrays) -> Arrays:
@@ -121,8 +124,7 @@ class _Call:
 
     def backward(self, wanted: Arrays) -> Callable[[Arrays, Arrays], Arrays]:
         """Return what takes the results' gradients, and what was kept, to gradients like `wanted`."""
-        derivatives = derivatives_of(type(self.op))
-        gradient = derivatives.gradient
+        derivatives, gradient = self.derivatives, self.derivatives.gradient
         assert gradient
 
         def run(incoming: Arrays, kept: Arrays) -> Arrays:
@@ -142,7 +144,7 @@ class _Call:
 
     def linear_map(self, change: Arrays, kept: Arrays) -> Arrays:
         """Return the change in each result, for a `change` in the first input."""
-        (derivatives := derivatives_of(type(self.op))).require_linear_map(self.owner.name)
+        (derivatives := self.derivatives).require_linear_map(self.owner.name)
         interface = derivatives.tangent or derivatives.forward
         inputs = [*change.values(), *(kept[name] for name in interface.inputs[1:])]
         if not derivatives.tangent:

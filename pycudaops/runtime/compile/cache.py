@@ -31,7 +31,8 @@ class Binary(NamedTuple):
     """The size and time of each file that went into it from CUDA or the system. If they are not known, it is stale."""
 
     def is_current(self) -> bool:
-        return self.headers is not None and self.headers == stamps_of(map(Path, self.headers))
+        headers = self.headers  # Every hit asks this of hundreds of files, so they stay plain strings.
+        return headers is not None and all(list(stamp(path)[:2]) == then for path, then in headers.items())
 
 
 def _digest(data: bytes) -> str:

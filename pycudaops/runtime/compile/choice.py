@@ -12,6 +12,7 @@ from pycudaops.runtime.compile.nvrtc import Nvrtc
 from pycudaops.runtime.cuda import cards, libcuda
 
 VARIABLE = "PYCUDAOPS_COMPILER"
+_KINDS: dict[str, list[type[Nvcc | Nvrtc]]] = {"auto": [Nvcc, Nvrtc], "nvcc": [Nvcc], "nvrtc": [Nvrtc]}
 
 
 class Choice(NamedTuple):
@@ -20,18 +21,17 @@ class Choice(NamedTuple):
 
 
 def wanted() -> str:
-    if (name := os.environ.get(VARIABLE, "").strip().lower() or "auto") not in ("auto", "nvcc", "nvrtc"):
+    if (name := os.environ.get(VARIABLE, "").strip().lower() or "auto") not in _KINDS:
         raise ValueError(f"{VARIABLE} is {os.environ[VARIABLE]!r}, but must be nvcc, nvrtc or auto")
     return name
 
 
 def candidates() -> tuple[list[Compiler], list[str]]:
     """Return the compilers to try, the preferred first, and why a kind is not among them. This runs none of them."""
-    if (name := wanted()) == "auto" and not find_spec("pycuda"):
-        kinds, causes = [Nvrtc], ["PyCUDA is not installed"]
-    else:
-        kinds, causes = [kind for kind in (Nvcc, Nvrtc) if name in ("auto", kind.name.lower())], []  # type: ignore[misc]
-    found = {kind.name: kind.installed() for kind in kinds}
+    name, causes = wanted(), []
+    if name == "auto" and not find_spec("pycuda"):
+        name, causes = "nvrtc", ["PyCUDA is not installed"]
+    found = {kind.name: kind.installed() for kind in _KINDS[name]}
     causes += [f"{kind} was not found" for kind, compilers in found.items() if not compilers]
     return [compiler for compilers in found.values() for compiler in compilers], causes
 

@@ -32,21 +32,25 @@ def _installed(kind: type[Nvcc | Nvrtc], remedy: str) -> str:
     return "\n".join(f"{compiler.version()}, {compiler.path}" for compiler in found)
 
 
-def _compiler() -> str:
+def _choice() -> choice.Choice:
     cards.require_supported(architecture := Gpu.default().context.architecture)
-    target, reason = choice.choose(architecture)
+    return choice.choose(architecture)
+
+
+def _compiler() -> str:
+    target, reason = _choice()
     return f"{target.compiler.name} {target.compiler.version()}, since {reason}"
 
 
 def _together() -> str:
     """Versions do not tell all, for example whether nvcc takes this g++. So a kernel is compiled and run."""
     try:
-        _compiler()
+        compiler = _choice().target.compiler
         Kernel(Gpu.default, Source.of(Path("<trial>"), {}, code=_TRIAL), "trial")(grid=1, block=1)
         Gpu.default().wait(stream=0)
     except CompileError as error:
         cause = next((line for line in str(error).splitlines() if "error" in line or "fatal" in line), error)
-        if isinstance(choice.choose(Gpu.default().context.architecture).target.compiler, Nvrtc):
+        if isinstance(compiler, Nvrtc):
             return f"no: NVRTC fails ({cause})"
         return (
             f"no: nvcc fails ({cause}).\nSet {choice.VARIABLE}=nvrtc, or get an nvcc with a g++ that it takes: "
