@@ -44,9 +44,9 @@ def _match_list(matcher: "Matcher", path: Path, overwrite: bool, scheduler: str 
     from pycudaops.files.records import Claim
     from pycudaops.jobs import devices, pair_list
     from pycudaops.jobs.ledger import Ledger, Making
-    from pycudaops.jobs.match_job import MatchJob
+    from pycudaops.jobs.match_job import REVISION, MatchJob
 
-    listed, job, ledger, pairs = pair_list.read(path, warn), MatchJob(matcher), Ledger(overwrite), []
+    listed, job, ledger, pairs = pair_list.read(path, warn), MatchJob(matcher), Ledger(overwrite, REVISION), []
     ledger.device, options = devices.expected(matcher.device, on_cluster=scheduler is not None), job.options
     for pair in listed:
         making = Making(sources=(pair.a, pair.b), options=options, named_by=path.name)

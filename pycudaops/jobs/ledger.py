@@ -54,7 +54,7 @@ class Ledger:
     `revision` is that of the method which computes them.
     """
 
-    def __init__(self, overwrite: bool, revision: int = 0) -> None:
+    def __init__(self, overwrite: bool, revision: int) -> None:
         self._overwrite, self.device = overwrite, ""
         self._version = pycudaops.__version__ + (f"+{revision}" if revision else "")
         self._real_path, self._record = outputs.real_path_finder(), cache(_read)

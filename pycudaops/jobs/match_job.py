@@ -11,6 +11,9 @@ from pycudaops.jobs.batch import Outcome
 from pycudaops.jobs.pair_list import ListedPair
 from pycudaops.matching.matcher import Matcher
 
+REVISION = 1
+"""Raise it with any change to the outputs, so that the command makes its stored ones again."""
+
 
 def _read(pair: ListedPair) -> matches.ImagePair:
     outputs.make_folders([pair.output.path])

@@ -35,7 +35,8 @@ def _with_dots(a: Image.Image, b: Image.Image, matches: Array, patch: int) -> li
 
 
 def _warp(b: Image.Image, flow: Array) -> Image.Image:
-    where = np.indices(flow.shape[:2]) + np.moveaxis(flow, 2, 0)[::-1]
+    # A pixel whose flow is unknown is fetched from outside the image, which is black.
+    where = np.nan_to_num(np.indices(flow.shape[:2]) + np.moveaxis(flow, 2, 0)[::-1], nan=-1)
     bands = [
         scipy.ndimage.map_coordinates(np.asarray(band), where, order=1, mode="grid-constant") for band in b.split()
     ]
@@ -44,7 +45,7 @@ def _warp(b: Image.Image, flow: Array) -> Image.Image:
 
 def shade(flow: Array) -> tuple[Image.Image, float]:
     """Return a picture of the flow, and the pixels of motion that get full colour."""
-    fastest = max(float(np.percentile(np.linalg.norm(flow, axis=2), 99)), 1)
+    fastest = max(float(np.percentile(np.nan_to_num(np.linalg.norm(flow, axis=2)), 99)), 1)
     # The wheel dims what is faster than its scale, which would look like a blot, so that gets full colour instead.
     flow = flow / np.maximum(np.linalg.norm(flow, axis=2, keepdims=True) / (0.999 * fastest), 1)
     return Image.fromarray(colour_flow(flow, scale=fastest)), fastest

@@ -46,7 +46,7 @@ class ImagePair(NamedTuple):
     def match(self, matcher: Matcher) -> Matched:
         matches = matcher._match(self.a, self.b, names=self.names)
         blank = (name for name, image in zip(self.names, (self.a, self.b), strict=True) if pictures.is_blank(image))
-        warnings = [f"{name} is blank, so there are no matches and the flow is zero" for name in islice(blank, 1)]
+        warnings = [f"{name} is blank, so there are no matches and the flow is unknown" for name in islice(blank, 1)]
         return Matched(self.a, self.b, matches, matcher.downscale_for(self.a, self.b), warnings)
 
     def match_resized(self, matcher: Matcher, size: tuple[int, int]) -> Matched:

@@ -99,7 +99,7 @@ def densify(matches: Array, a: Any, downscale: int = 2) -> Array:
     """Return float32 (H, W, 2): the motion (u, v) of every pixel of image `a`.
 
     `matches` has rows that begin `x1 y1 x2 y2`, and `downscale` is the one that they were found with. Matches that move
-    unlike their neighbours are dropped. If fewer than nine are left, the flow is zero and there is a warning.
+    unlike their neighbours are dropped. If fewer than nine are left, the flow is unknown: NaN, with a warning.
     """
     flow, warning = interpolate(matches, a, downscale)
     if warning:
@@ -121,8 +121,8 @@ def interpolate(matches: Array, a: Any, downscale: int) -> tuple[Array, str]:
     points, motion = given[:, :2], given[:, 2:4] - given[:, :2]
     kept = _consistent(points, motion, downscale) if len(points) >= _FEWEST else np.arange(len(points))
     if len(kept) < _FEWEST:
-        warning = f"only {len(kept)} matches agree with their neighbours, so the flow is zero"
-        return np.zeros((rows, columns, 2), np.float32), warning
+        warning = f"only {len(kept)} matches agree with their neighbours, so the flow is unknown"
+        return np.full((rows, columns, 2), np.nan, np.float32), warning
 
     chosen, owners, graph = _regions(image.levels, points[kept], downscale)
     points, motion = points[kept][chosen], motion[kept][chosen]

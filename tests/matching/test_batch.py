@@ -149,9 +149,10 @@ def check_bad_frames(run, *options):
     text = "".join(f"{a}.ppm\t{b}.ppm\tout/{line}.flo\n" for line, (a, b) in enumerate(pairs, 1))
     result = run(text + "0.ppm\t1.ppm\t0.ppm/7.txt", *options)
     assert (result.exit_code, sorted(outputs())) == (1, ["3.flo", "4.flo", "5.flo"]), result.stderr
-    assert [np.frombuffer(outputs()[f"{line}.flo"], "<f4")[3:].any() for line in (3, 4, 5)] == [True, False, False]
+    unknown = [np.mean(np.frombuffer(outputs()[f"{line}.flo"], "<f4")[3:] > 1e9) for line in (3, 4, 5)]
+    assert unknown == [0, 1, 1]
     *warnings, first, second, sixth, seventh, summary = result.stderr.splitlines()
-    blank = f"{Path.cwd()}/clip/black.ppm is blank, so there are no matches and the flow is zero"
+    blank = f"{Path.cwd()}/clip/black.ppm is blank, so there are no matches and the flow is unknown"
     assert sorted(warnings) == [f"Warning: line {line}: {blank}" for line in (4, 5)]
     assert first.startswith(f"Failed: line 1: {Path.cwd()}/clip/none.ppm cannot be read")
     assert ("cut short" in second, "at least 16 a side" in sixth, "cannot be written" in seventh) == (True,) * 3

@@ -41,9 +41,9 @@ def test_matches_may_share_a_point():
 
 
 @pytest.mark.parametrize("count", [0, 8])
-def test_too_few_matches_give_zero_flow_and_a_warning(count):
+def test_too_few_matches_give_unknown_flow_and_a_warning(count):
     with pytest.warns(UserWarning, match=f"only {count} matches"):
-        assert not densify(matches_for((2, 1))[:count], FLAT).any()
+        assert np.isnan(densify(matches_for((2, 1))[:count], FLAT)).all()
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from click.testing import CliRunner
 from PIL import Image
 
 from pycudaops.cli import main
+from pycudaops.flow import read_flow
 from pycudaops.matching import Matcher, densify, engines
 from pycudaops.testing.cases.scenes import moved_pair
 
@@ -205,11 +206,12 @@ def test_a_full_disk_leaves_every_output_as_it_was(match, monkeypatch):
     refused(match, "old.txt cannot be written (No space left", "a.png", "b.png", "-o", "new.flo")
 
 
-def test_no_matches_give_zero_flow_a_picture_and_one_warning(match, monkeypatch):
+def test_no_matches_give_unknown_flow_a_picture_and_one_warning(match, monkeypatch):
     monkeypatch.setattr(Matcher, "_match", lambda *arguments, names: np.empty((0, 6), np.float32))
     result = match("a.png", "b.png", "-o", "m.flo", "-o", "m.png", "-o", "m.txt")
-    assert (result.exit_code, result.stderr.count("the flow is zero")) == (0, 1)
-    assert not np.fromfile("m.flo", "<f4")[3:].any()
+    assert (result.exit_code, result.stderr.count("the flow is unknown")) == (0, 1)
+    assert np.isnan(read_flow("m.flo")).all()
+    assert not np.asarray(Image.open("m.png"))[-50:-10, np.r_[10:90, 104:184]].any()  # the flow, and the warped image
     assert Path("m.txt").read_text() == ""
 
 
