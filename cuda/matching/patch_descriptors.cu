@@ -30,11 +30,20 @@ extern "C" __global__ void cut_patches(const float* __restrict__ pixels, __half*
     patches[patch * DEPTH + 128 + pixel] = __float2half(values[8]);
 }
 
-// Rounds a caller's descriptors, and pads them with zeros. A thread owns one element of the result.
+// Scales a caller's descriptors to unit length, rounds them, and pads them with zeros. A warp owns a descriptor. One that
+// is zero or not finite becomes zero. The squares are float64, so that no float32 overflows or vanishes in them.
 extern "C" __global__ void pack_descriptors(const ELEMENT* __restrict__ given, __half* __restrict__ packed, Index count,
-                                            Index given_depth, const Divisor depth) {
-    Index row = thread_index();
+                                            int given_depth, int depth) {
+    const Index row = thread_index() / 32;
     if (row >= count) return;
-    const Index k = divmod_in_place(row, depth);
-    packed[thread_index()] = __float2half(k < given_depth ? float(given[row * given_depth + k]) : 0);
+    const auto element = [&](int k) {
+        return k < given_depth ? double(AccumulatorOf<ELEMENT>(given[row * given_depth + k])) : 0;
+    };
+    double squares = 0;
+    for (int k = threadIdx.x % 32; k < given_depth; k += 32) squares += element(k) * element(k);
+    for (int flip = 16; flip; flip /= 2) squares += from_lane(squares, flip);
+    const bool has_direction = squares > 0 && squares < INFINITY;
+    const double scale = 1 / sqrt(squares);
+    for (int k = threadIdx.x % 32; k < depth; k += 32)
+        packed[row * depth + k] = __float2half(has_direction ? float(element(k) * scale) : 0);
 }

@@ -8,7 +8,7 @@ import numpy as np
 
 from pycudaops.core.elements import Array, DType
 from pycudaops.core.source import Source
-from pycudaops.extend import ArraySpec, Buffer, Op, Planner, ceil_div, divisor, round_up
+from pycudaops.extend import ArraySpec, Buffer, Op, Planner, accumulator_type, ceil_div, divisor, round_up
 from pycudaops.images.pictures import grey
 from pycudaops.layers.gaussian_pool import GaussianPool
 
@@ -137,26 +137,36 @@ def packed_depth(depth: int) -> int:
     return round_up(depth + 16, 32) - 16
 
 
+def unit_length(descriptors: Array) -> Array:
+    """Return float32 descriptors of length 1. One that is zero or not finite becomes zero, and so matches nothing."""
+    wide = descriptors.astype(accumulator_type(descriptors.dtype), copy=False)
+    lengths = np.sqrt(np.einsum("ijk,ijk->ij", wide, wide, dtype=np.float64))[..., None]
+    unit = np.zeros(wide.shape, np.float32)
+    np.divide(wide, lengths, out=unit, where=np.isfinite(lengths) & (lengths > 0))
+    return unit
+
+
 @dataclass(frozen=True)
 class PackDescriptors(Op):
-    """Takes (H, W, D) descriptors of any floating type to the form that a device correlates."""
+    """Takes (H, W, D) descriptors of any floating type and length to the form that a device correlates."""
 
     def infer(self, descriptors: ArraySpec) -> ArraySpec:
         return ArraySpec((*descriptors.shape[:2], packed_depth(descriptors.shape[2])), np.float16)
 
     def reference(self, descriptors: Array) -> Array:
         depth = descriptors.shape[2]
-        return np.pad(descriptors.astype(np.float32), [(0, 0), (0, 0), (0, packed_depth(depth) - depth)])
+        return np.pad(unit_length(descriptors), [(0, 0), (0, 0), (0, packed_depth(depth) - depth)])
 
     def plan(self, p: Planner, descriptors: Buffer, packed: Buffer) -> None:
+        count = prod(packed.shape[:2])
         p.launch(
             _patch_kernels(p, descriptors.dtype),
             "pack_descriptors",
-            grid=ceil_div(packed.size, 256),
+            grid=ceil_div(count, 256 // 32),
             block=256,
             given=descriptors,
             packed=packed,
-            count=packed.size,
+            count=count,
             given_depth=descriptors.shape[2],
-            depth=divisor(packed.shape[2]),
+            depth=packed.shape[2],
         )

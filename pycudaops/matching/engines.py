@@ -18,7 +18,7 @@ from pycudaops.extend.planner import bytes_needed
 from pycudaops.images.pictures import Picture
 from pycudaops.matching import sweep
 from pycudaops.matching.correlation import Correlate
-from pycudaops.matching.descriptors import DEPTH, PackDescriptors
+from pycudaops.matching.descriptors import DEPTH, PackDescriptors, unit_length
 from pycudaops.matching.level_0 import PRODUCT_ELEMENTS
 from pycudaops.matching.levels import level_0_shape, levels_above
 from pycudaops.matching.pipeline import MatchImages
@@ -99,7 +99,7 @@ class HostEngine(Engine):
         return op(a, b, **gains)
 
     def _match_descriptors(self, d1: View, d2: View) -> Any:
-        return self._correlate(d1.data.astype(np.float32, copy=False), d2.data.astype(np.float32, copy=False))
+        return self._correlate(unit_length(d1.data), unit_length(d2.data))
 
     def _pyramid_bytes(self, level_0: Shape, depth: int) -> int:
         # The peak is while level 1 is made: it, level 0's values, a byte for each of those, and a row's temporaries.

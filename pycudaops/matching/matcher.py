@@ -85,7 +85,7 @@ class Matcher(Hyperparameters):
         return next(factor for factor in count(2) if prod(level_0_shape(a, b, factor)) <= _AUTOMATIC_WORK)
 
     def match_descriptors(self, d1: Any, d2: Any) -> Array:
-        """Match unit-length features of your own: (H1, W1, D) for the patches, and (H2, W2, D) for the positions.
+        """Match features of your own by direction: (H1, W1, D) for the patches, and (H2, W2, D) for the positions.
 
         Return float32 rows `4j+2, 4i+2, x, y, score` for patch (i, j) at position (y, x). Only `device` has any effect.
         """

@@ -12,6 +12,7 @@ from pycudaops.core import memory
 from pycudaops.images import accuracy
 from pycudaops.matching import Matcher, densify, engines, search
 from pycudaops.matching.correlation import Correlate
+from pycudaops.matching.descriptors import PackDescriptors
 from pycudaops.matching.levels import levels_above
 from pycudaops.matching.pipeline import MatchImages
 from pycudaops.runtime.placement import Placement
@@ -297,6 +298,23 @@ def test_a_callers_descriptors(matcher, request, gpu_name, dtype, depth):
     for matches in results:
         assert len(matches) == 8 * 12
         assert (matches[:, 2:4] - matches[:, :2] == (1, 3)).all()
+
+
+def test_descriptors_are_matched_by_direction_whatever_their_lengths(matcher):
+    positions = random_descriptors((1, 1), (41, 53), 24)[1]
+    patches = positions[5:37:4, 3:51:4].copy()
+    positions[0, :3] = [[0], [np.nan], [np.inf]]
+    lengths = [10 ** np.random.default_rng(0).uniform(-25, 25, (*each.shape[:2], 1)) for each in (patches, positions)]
+    expected = matcher().match_descriptors(patches, positions)
+    assert (expected[:, 2:4] - expected[:, :2]).tolist() == [[1, 3]] * (8 * 12)
+    found = matcher().match_descriptors(np.float32(patches * lengths[0]), np.float32(positions * lengths[1]))
+    np.testing.assert_allclose(found, expected, rtol=2e-3)
+
+
+def test_the_kernel_scales_descriptors_to_unit_length(device):
+    given = np.float32([[[3e30, 4e30], [3e-30, -4e-30], [0, 0], [1, np.nan], [np.inf, 1]]])
+    packed = device.download(PackDescriptors()(device.upload(given)))
+    np.testing.assert_array_equal(packed[0, :, :2], np.float16([[0.6, 0.8], [0.6, -0.8], [0, 0], [0, 0], [0, 0]]))
 
 
 def test_descriptors_do_not_cross_sides(device):
