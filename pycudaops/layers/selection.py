@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import lru_cache
+from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -22,6 +23,7 @@ from pycudaops.extend import (
     needs_wide_index,
     to_host,
 )
+from pycudaops.layers.counters import cleared
 
 _Selecting = TypeVar("_Selecting", bound=Op)
 
@@ -67,32 +69,48 @@ def require_routable(dy: ArraySpec, indices: ArraySpec, shape: Shape, dx: ArrayS
 
 
 @dataclass(frozen=True)
-class FindStrays(Op):
-    """Each element of the result is the flat position of an index that is outside its window, or -1."""
+class CheckIndices(Op):
+    """Each element of the result is the flat position of a bad index, or -1.
+
+    An index is bad if it is outside its window, or if it repeats another of its line along the axis `distinct_along`.
+    """
 
     windows: Windows
+    distinct_along: int | None = None
 
     def infer(self, indices: ArraySpec) -> ArraySpec:
         return ArraySpec((min(ceil_div(indices.size, 2048), 1024),), np.int64)
 
     def reference(self, indices: Array) -> Array:
-        strays = np.flatnonzero(~self.windows.hold(indices))
-        return np.full(self.infer(ArraySpec(indices.shape, indices.dtype)).shape, strays[0] if strays.size else -1)
+        is_bad = ~self.windows.hold(indices)
+        if (axis := self.distinct_along) is not None and not is_bad.any():
+            # Each index writes its position to where it points. Of two that are equal, one then finds the other's.
+            positions = np.arange(indices.size).reshape(indices.shape)
+            owners = np.empty((*indices.shape[:axis], self.windows.channels, *indices.shape[axis:][1:]), np.int64)
+            np.put_along_axis(owners, indices, positions, axis)
+            is_bad = np.take_along_axis(owners, indices, axis) != positions
+        shape = self.infer(ArraySpec(indices.shape, indices.dtype)).shape
+        return np.full(shape, is_bad.argmax() if is_bad.any() else -1)
 
-    def plan(self, p: Planner, indices: Buffer, strays: Buffer) -> None:
+    def plan(self, p: Planner, indices: Buffer, bad: Buffer) -> None:
+        seen, picks, inner = None, 1, 1
+        if (axis := self.distinct_along) is not None:
+            picks, inner = indices.shape[axis], prod(indices.shape[axis:][1:])
+            (seen,) = cleared(p, (ceil_div(indices.size // picks * self.windows.channels, 32),))
         p.launch(
             p.source("argsort/check_indices.cu", GIVEN_INDEX=indices.dtype, WIDE_INDEX=True),
-            "find_stray",
-            grid=strays.size,
+            "check_indices",
+            grid=bad.size,
             block=256,
             indices=indices,
-            strays=strays,
+            bad=bad,
             count=indices.size,
             windows=self.windows.struct(),
+            lines={"seen": seen, "picks": divisor(picks), "inner": divisor(inner)},
         )
 
 
-_stray_finder = lru_cache(maxsize=256)(FindStrays)  # An operator keeps its compiled plans.
+index_check = lru_cache(maxsize=256)(CheckIndices)  # An operator keeps its compiled plans.
 
 
 def plan_gather(p: Planner, x: Buffer, indices: Buffer, picked: Buffer) -> None:
@@ -115,8 +133,8 @@ def plan_gather(p: Planner, x: Buffer, indices: Buffer, picked: Buffer) -> None:
 
 class Selection(Layer[_Selecting], ABC):
     @abstractmethod
-    def _index_rule(self, dy: ArraySpec, indices: ArraySpec, input_shape: Shape) -> tuple[Windows, str]:
-        """Check the arguments of `bprop`. Return where its indices may point, and the same in words."""
+    def _index_rule(self, dy: ArraySpec, indices: ArraySpec, input_shape: Shape) -> tuple[CheckIndices, str]:
+        """Check the arguments of `bprop`. Return the check of its indices, and what that asks for in words."""
 
     def bprop(
         self,
@@ -131,19 +149,19 @@ class Selection(Layer[_Selecting], ABC):
     ) -> Any:
         """Return `out = alpha * dx + beta * out`, where `dx` holds `dy` at the indices, and 0 elsewhere.
 
-        `indices` are int32 or int64, and are by default those of the last `fprop`. Given ones are checked to be in
-        range, which waits for the device; with `check=False` a stray one is skipped instead. The input's shape comes
+        `indices` are int32 or int64, and are by default those of the last `fprop`. Given ones are checked, which
+        waits for the device; with `check=False` one that is out of range is skipped instead. The input's shape comes
         from `input_shape`, else `out`, else the last `fprop`; a full sort takes it from `dy` instead of the last.
         """
         check = check if type(check) is bool else Checker(self).flag("check", check)
         if indices is None:
             return super().bprop(dy, out=out, alpha=alpha, beta=beta, input_shape=input_shape)
         if check:
-            self._refuse_strays(dy, indices, self.find_input_shape(dy, out, input_shape))
+            self._refuse_bad_indices(dy, indices, self.find_input_shape(dy, out, input_shape))
         return super().bprop(dy, indices=indices, out=out, alpha=alpha, beta=beta, input_shape=input_shape)
 
-    def _refuse_strays(self, dy: Any, indices: Any, input_shape: Shape) -> None:
+    def _refuse_bad_indices(self, dy: Any, indices: Any, input_shape: Shape) -> None:
         with arguments_of(type(self).__name__):
-            windows, rule = self._index_rule(self.spec_of(dy, "dy"), self.spec_of(indices, "indices"), input_shape)
-            if (position := to_host(_stray_finder(windows)(indices)).max(initial=-1)) >= 0:
+            check, rule = self._index_rule(self.spec_of(dy, "dy"), self.spec_of(indices, "indices"), input_shape)
+            if (position := to_host(check(indices)).max(initial=-1)) >= 0:
                 raise ValueError(f"indices holds {to_host(indices).flat[position]}, but each must be {rule}")

@@ -108,11 +108,24 @@ def test_stray_index_leaves_out_untouched_or_is_skipped(side):
     assert side.download(Argsort().bprop(dy, indices=indices, out=out, check=False)).tolist() == [[30, 0, 10]]
 
 
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_an_index_that_repeats_along_the_axis_is_refused(side, axis):
+    """One of its two gradients would be lost. The same index in another row is no repeat."""
+    layer, x = Argsort(4, axis=axis), np.random.default_rng(0).random((5, 37, 70))
+    values, indices = layer.fprop(x)
+    dx = side.download(layer.bprop(side.upload(values), indices=side.upload(indices)))
+    assert np.count_nonzero(dx == x) == values.size
+    last_row = np.moveaxis(indices, axis, -1)[-1, -1]
+    last_row[0] = last_row[3]
+    with pytest.raises(ValueError, match=f"indices holds {last_row[3]}, .* differ from the rest of its row"):
+        layer.bprop(side.upload(values), indices=side.upload(indices))
+
+
 @pytest.mark.parametrize("width", [100, 70_000])
-def test_repeated_indices_stay_in_bounds(device, width):
+def test_unchecked_repeated_indices_stay_in_bounds(device, width):
     buffer = device.upload(np.full(width + 200, 7, np.float32))
     dy, indices = device.upload(np.ones(width, np.float32)), device.upload(np.full(width, width - 1, np.int32))
-    Argsort().bprop(dy, indices=indices, out=device.window(buffer, 100, (width,)))
+    Argsort().bprop(dy, indices=indices, out=device.window(buffer, 100, (width,)), check=False)
     assert device.download(buffer).tolist() == [7] * 100 + [0] * (width - 1) + [1] + [7] * 100
 
 

@@ -12,7 +12,7 @@ from pycudaops.layers.argsort.plan_scatter import plan_scatter
 from pycudaops.layers.argsort.plan_sort import plan_sort, takes_one_launch
 from pycudaops.layers.argsort.problem import Rows, SortProblem
 from pycudaops.layers.argsort.reference import first_in_order
-from pycudaops.layers.selection import Selection, Windows, plan_gather, require_routable
+from pycudaops.layers.selection import CheckIndices, Selection, Windows, index_check, plan_gather, require_routable
 
 WIDTH_LIMIT = 2**31
 
@@ -141,6 +141,6 @@ class Argsort(Selection[Sort]):
     def default_input_shape(self, dy: Any) -> Shape:
         return self.spec_of(dy, "dy").shape if self.k is None else super().default_input_shape(dy)
 
-    def _index_rule(self, dy: ArraySpec, indices: ArraySpec, input_shape: Shape) -> tuple[Windows, str]:
+    def _index_rule(self, dy: ArraySpec, indices: ArraySpec, input_shape: Shape) -> tuple[CheckIndices, str]:
         width = Scatter(self.k, input_shape, self.axis).infer(dy, indices).shape[self.axis]
-        return Windows(width), f"from 0 to {width - 1}"
+        return index_check(Windows(width), self.axis), f"from 0 to {width - 1}, and differ from the rest of its row"

@@ -6,7 +6,7 @@ import numpy as np
 
 from pycudaops.core.geometry import VECTOR_BYTES
 from pycudaops.extend import Buffer, Planner, SharedLayout, ceil_div, divisor, round_up
-from pycudaops.layers.argsort.counters import cleared
+from pycudaops.layers.counters import cleared
 
 _MOST_GROUPED_BINS = 2048
 _BIN_THREADS = 512

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from pycudaops.extend import SharedLayout, ceil_div, divisor, round_up
-from pycudaops.layers.argsort.counters import cleared
 from pycudaops.layers.argsort.problem import DIGITS, Rows, SortProblem
+from pycudaops.layers.counters import cleared
 
 _BATCH = 32 * 8  # items that a warp loads at once
 _COUNTER_BYTES = 64 * 1024  # of count_digits, which every card has

@@ -9,7 +9,7 @@ from pycudaops.core.elements import Array, Shape
 from pycudaops.extend import ArraySpec, Buffer, Checker, Op, Planner, surely
 from pycudaops.layers.channel_max_pool import reference
 from pycudaops.layers.channel_max_pool.plan import plan_backward, plan_forward
-from pycudaops.layers.selection import Selection, Windows, plan_gather, require_routable
+from pycudaops.layers.selection import CheckIndices, Selection, Windows, index_check, plan_gather, require_routable
 
 
 @dataclass(frozen=True)
@@ -103,6 +103,6 @@ class ChannelMaxPool(Selection[PoolChannels]):
         self.stride = self.kernel_size if stride is None else check.integer("stride", stride)
         super().__init__(PoolChannels(self.kernel_size, self.stride))
 
-    def _index_rule(self, dy: ArraySpec, indices: ArraySpec, input_shape: Shape) -> tuple[Windows, str]:
+    def _index_rule(self, dy: ArraySpec, indices: ArraySpec, input_shape: Shape) -> tuple[CheckIndices, str]:
         Unpool(self.kernel_size, self.stride, input_shape).infer(dy, indices)
-        return self.op.windows(input_shape), f"in its own window of the input, which is {input_shape}"
+        return index_check(self.op.windows(input_shape)), f"in its own window of the input, which is {input_shape}"

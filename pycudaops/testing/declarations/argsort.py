@@ -199,6 +199,7 @@ BAD_CALLS = [
     BadCall(ValueError, "bprop needs indices", lambda put: Argsort().bprop(put(_DY))),
     BadCall(ValueError, "bprop needs the input's shape", _bprop(_INDICES, k=3)),
     BadCall(ValueError, "indices holds 3, but each must be from 0 to 2", _bprop(_INDICES + 1)),
+    BadCall(ValueError, "indices holds 0, .* and differ from the rest of its row", _bprop(_INDICES // 2)),
     BadCall(ValueError, "indices holds -1,", _bprop(_INDICES - 1)),
     BadCall(ValueError, "indices holds 4294967296,", _bprop(_INDICES.astype(np.int64) // 2 << 32)),
     BadCall(TypeError, "indices has type uint8", _bprop(_INDICES.astype(np.uint8))),
