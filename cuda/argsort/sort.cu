@@ -177,6 +177,9 @@ extern "C" __global__ void sort_in_warp(const Raw* __restrict__ in, const int* _
 
 #else
 
+// A wide row's block is alone on its multiprocessor, so no other work hides the wait when it reads the row again.
+constexpr int kLoadsInFlight = 16;
+
 struct Shared {
     unsigned tables, tile;
 };
@@ -204,7 +207,7 @@ sort_in_block(const Raw* __restrict__ in, const int* __restrict__ in_indices, Ra
     for (int shift = 0; shift < kKeyBits; shift += 8) {
         if (shift > 0 && shift % 16 == 0) {
             __syncthreads();
-#pragma unroll 8
+#pragma unroll kLoadsInFlight
             for (int i = 0; i < ITEMS; i++) tile[first + 32 * i] = key_part(i, shift);
             __syncthreads();
 #pragma unroll
@@ -220,7 +223,7 @@ sort_in_block(const Raw* __restrict__ in, const int* __restrict__ in_indices, Ra
 
     Raw* const row = reinterpret_cast<Raw*>(tile);
     __syncthreads();
-#pragma unroll 8
+#pragma unroll kLoadsInFlight
     for (int i = 0; i < ITEMS; i++)
         if (32 * i < left) row[first + 32 * i] = in[32 * i * step];
     __syncthreads();

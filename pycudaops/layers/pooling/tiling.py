@@ -141,7 +141,7 @@ def _sliced(problem: Problem) -> Tiling | None:
         situation = "slices of 2-byte elements" if itemsize == 2 else "slices"
         depth, flat_width = round_up(ceil_div(inner, ceil_div(inner, _SLICE)), 4), width
     run_y, run_x = _tiled_run_y(problem, situation), _by_stride(_SLICED_RUN_X[width], problem.across.stride)
-    tiling = Tiling(width, run_y, run_x, ahead=12, resident_blocks=3, flat_width=flat_width, slice=depth)
+    tiling = Tiling(width, run_y, run_x, ahead=10, resident_blocks=3, flat_width=flat_width, slice=depth)
     return fit(problem, tiling, budget=72 * 1024)
 
 
