@@ -1,4 +1,23 @@
-"""The order of the flow's stages, and how much of each a size and a quality get."""
+"""The order of the flow's stages, and how much of each a size and a quality get. Both directions are found together.
+
+The matcher first runs on shrunken frames, which bounds its quadratic cost, and its matches are hints of large motion.
+Then each level of a pyramid is worked on, from the coarsest, with a seed on every second pixel:
+
+1. search.py: PatchMatch (Barnes et al., SIGGRAPH 2009) tries the coarser level's answer, the hint, the caller's guess,
+   the neighbours' motions and random steps. Its patches are sheared by the slopes of the coarser flow.
+2. repeats.py: seeds vote on whether the picture repeats. If so, the least motion that fits replaces their matches.
+3. seeds.py: a seed is trusted if the other direction comes back to it, its minimum is sharp, and its neighbours agree.
+4. noise.py: what matching patches do not share is the level's noise, which covers blur too. The more there is, the
+   less faint matches and edges count, and the more the coarser level does.
+5. fit.py: every seed gets an affine motion, fitted to trusted seeds with weights that fall across edges. Later fits
+   discount outliers, but keep a small thing's own good matches.
+6. refine.py: red-black over-relaxation lowers a robust variational energy, in which hidden pixels have no data term.
+7. strays.py: where warping leaves a bright residual, every motion within 32 pixels is tried. What is found is a
+   candidate on the next level.
+
+Last, masks.py judges each pixel, and overlap.py judges the pair. It measures on two levels and takes the best, so that
+no one kind of damage makes a cut: half size keeps fine patterns, and the top level is spared by noise and blur.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""The heart of the matcher: correlation, both passes of the pyramid, and the reciprocal test."""
+"""The heart of the matcher: correlation, both passes of the pyramid, and the reciprocal test.
+
+Level 0 is three quarters of the pyramid, so it is never stored. It is made in pieces on the way up, and again on the
+way down.
+"""
 
 from dataclasses import dataclass
 from math import prod
