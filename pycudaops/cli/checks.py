@@ -175,7 +175,7 @@ def bench(layers: tuple[str, ...], as_json: bool, plot: Path | None, no_peers: b
     if as_json:
         fields = dataclasses.asdict(report)
         measured = {name.lower(): rows for name, rows in fields.pop("tables").items()}
-        say(json.dumps({**fields, "matcher": [], **measured}, indent=2))  # Scripts may count on that key.
+        say(json.dumps(fields | measured, indent=2))
     else:
         _print_report(report)
     if plot and any(layer.rows for layer in report.layers):
