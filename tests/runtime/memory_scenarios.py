@@ -16,6 +16,7 @@ from pytest import raises  # noqa: PT013
 import pycudaops
 from pycudaops import GaussianPool, KernelRegistry, NearestUpsample, Warp
 from pycudaops.flow import Flow
+from pycudaops.runtime.gpu import Gpu
 from pycudaops.runtime.launch.launcher import Launcher
 from pycudaops.runtime.memory import dlpack
 from tests.runtime.scenario_tools import (
@@ -102,6 +103,31 @@ def results_are_dropped_anywhere():
     globals()["kept_until_exit"] = again = [POOL.fprop(x) for _ in range(64)]
     assert {int(y.gpudata) for y in again} == addresses
     del again[:32]
+
+
+def results_are_dropped_in_a_cycle():
+    """The collector finalizes all that only a cycle holds, and a block that goes back to the pool must outlive that."""
+    with KernelRegistry():
+        x = gpuarray.to_gpu(X)
+        cycle = [POOL.fprop(x) for _ in range(8)]
+        cycle.append(cycle)
+        held = STUB and allocated()
+        del cycle
+        gc.collect()
+        assert not STUB or allocated() == held
+        # If the driver had got the blocks, it would give their addresses to these.
+        bystanders = [gpuarray.to_gpu(np.ones(128, np.float32)) for _ in range(8)]
+        for y in [POOL.fprop(x) for _ in range(8)]:
+            verify(y, POOL.fprop(X))
+        assert all((each.get() == 1).all() for each in bystanders)
+
+        # Nothing stays behind if the layer goes with them.
+        held, cycle = STUB and allocated(), [NearestUpsample(5)]
+        cycle += [cycle, cycle[0].fprop(x)]
+        idle = Gpu.default()._results.idle_bytes
+        del cycle
+        gc.collect()
+        assert (STUB and allocated(), Gpu.default()._results.idle_bytes) == (held, idle)
 
 
 def out_of_memory():

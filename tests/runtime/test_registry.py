@@ -71,6 +71,7 @@ def assert_clean(process):
         "the_pool_gives_way",
         "an_input_lends_its_allocator",
         "results_are_dropped_anywhere",
+        "results_are_dropped_in_a_cycle",
         "interrupts",
         "auto_takes_the_cpu_after_a_fork",
         "neon_tensors",

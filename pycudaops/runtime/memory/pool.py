@@ -33,9 +33,7 @@ _BLOCKS_PER_FENCE, _SMALL_BLOCK = 4, 8 * 2**20
 class Loan(int):
     """A result's `gpudata`: its address, which keeps its block as PyCUDA's `DeviceAllocation` would."""
 
-    block: Allocation
-    shelf: "Shelf"
-    generation: int
+    pool: "MemoryPool"
 
     @property
     def gpudata(self) -> int:
@@ -46,8 +44,9 @@ class Loan(int):
         return memoryview((ctypes.c_char * size).from_address(self + offset)).cast("B")
 
     def free(self) -> None:
-        if block := vars(self).pop("block", None):
-            vars(self).pop("shelf").take_back(block, self.generation)
+        if pool := vars(self).pop("pool", None):
+            shelf, block, generation = pool.on_loan.pop(self)
+            shelf.take_back(block, generation)
 
     __del__ = free
 
@@ -65,19 +64,21 @@ class Shelf:
         self._enough_for_a_fence = _BLOCKS_PER_FENCE if has_spares else 1
 
     def lend(self) -> Loan:
-        pool, idle = self._pool, self._idle
+        pool, idle, block = self._pool, self._idle, None
         try:
-            if idle[0][0] > pool.fenced_at and len(idle) < self._enough_for_a_fence:
-                raise IndexError
-            returned_at, block = idle.popleft()
-        except IndexError:
+            if len(idle) >= self._enough_for_a_fence or idle[0][0] <= pool.fenced_at:
+                returned_at, block = idle.popleft()
+        except IndexError:  # The shelf is empty, perhaps only since another thread took its last block.
+            pass
+        if block is None:
             block = pool.allocate(self._block_size)
         else:
             pool.idle_bytes -= self._block_size
             if returned_at > pool.fenced_at:
                 pool.fence()
+        pool.on_loan[block.address] = self, block, pool.generation
         loan = Loan(block.address)
-        loan.shelf, loan.generation, loan.block = self, pool.generation, block
+        loan.pool = pool
         return loan
 
     def take_back(self, block: Allocation, generation: int) -> None:
@@ -106,6 +107,9 @@ class MemoryPool:
         self._context, self.allocate = context, allocate
         self.limit = settings.megabytes("PYCUDAOPS_POOL_MB", context.card.total_bytes // _SHARE_OF_THE_CARD)
         self._shelves = WeakValueDictionary[int, Shelf]()  # by the size of their blocks
+        # The pool holds these, by address, and their loans do not. The collector finalizes everything that only a cycle
+        # holds, so a result in a cycle would return its block to a shelf and also free it.
+        self.on_loan: dict[int, tuple[Shelf, Allocation, int]] = {}  # each with the generation in which it was lent
         self.idle_bytes = self.generation = self.fenced_at = 0
         self.now = itertools.count(1).__next__  # a clock that only orders returns and fences
 
