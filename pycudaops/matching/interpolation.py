@@ -100,6 +100,7 @@ def densify(matches: Array, a: Any, downscale: int = 2) -> Array:
 
     `matches` has rows that begin `x1 y1 x2 y2`, and `downscale` is the one that they were found with. Matches that move
     unlike their neighbours are dropped. If fewer than nine are left, the flow is unknown: NaN, with a warning.
+    But if every match stands still, so does every pixel.
     """
     flow, warning = interpolate(matches, a, downscale)
     if warning:
@@ -119,6 +120,8 @@ def interpolate(matches: Array, a: Any, downscale: int) -> tuple[Array, str]:
     if (outside := given[((given[:, :2] < -1) | (given[:, :2] > (columns, rows))).any(axis=1)]).size:
         raise ValueError(f"densify: a match starts at {outside[0, :2].tolist()}, but must be in a, {columns} x {rows}")
     points, motion = given[:, :2], given[:, 2:4] - given[:, :2]
+    if len(points) and not motion.any():  # A still frame of stripes has only a few matches, but they leave no doubt.
+        return np.zeros((rows, columns, 2), np.float32), ""
     kept = _consistent(points, motion, downscale) if len(points) >= _FEWEST else np.arange(len(points))
     if len(kept) < _FEWEST:
         warning = f"only {len(kept)} matches agree with their neighbours, so the flow is unknown"

@@ -86,7 +86,6 @@ STILL = still_frames()
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:densify. only")
 @pytest.mark.parametrize("noise", [0, 0.7])
 @pytest.mark.parametrize("name", STILL)
 def test_a_frame_against_itself_stands_still(matcher, name, noise):

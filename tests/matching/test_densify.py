@@ -40,6 +40,10 @@ def test_matches_may_share_a_point():
     np.testing.assert_allclose(flow, np.broadcast_to((3, -1), PIXELS.shape), atol=1e-4)
 
 
+def test_a_few_matches_that_all_stand_still_give_a_still_frame():
+    np.testing.assert_array_equal(densify(matches_for((0, 0))[:4], FLAT), np.zeros(PIXELS.shape))
+
+
 @pytest.mark.parametrize("count", [0, 8])
 def test_too_few_matches_give_unknown_flow_and_a_warning(count):
     with pytest.warns(UserWarning, match=f"only {count} matches"):
