@@ -5,9 +5,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from pycudaops import Splat
 from pycudaops.extend import Case, random_array
-from pycudaops.testing.checks.compare import Mismatch, compare
+from pycudaops.testing.checks.compare import Mismatch, compare, generator_for
 from pycudaops.testing.checks.terms import Terms
+from pycudaops.testing.declarations.splat import splat_case
+from pycudaops.testing.timing import repeats
 
 
 def check(found, reference, inputs, tolerance=None):
@@ -29,6 +32,17 @@ def test_a_long_sum(rows, sign, dtype):
     assert check(terms.cumsum(axis=0)[-1], reference, [x, y]) <= 1
     with pytest.raises(Mismatch):
         check(terms[1:].cumsum(axis=0)[-1], reference, [x, y])
+
+
+@pytest.mark.slow
+def test_a_benchmark_allows_a_long_sum_what_the_self_test_does(device, monkeypatch):
+    """`dflow` adds up every channel, so where it is near zero its rounding is more than the plain tolerance."""
+    case = splat_case(Splat(layout="NHWC"), "bprop", (1, 2048, 24, 32), kind="layered")
+    once = SimpleNamespace(upload=lambda host, _: device.upload(host), download=device.download)
+    monkeypatch.setattr(repeats, "Gpu", SimpleNamespace(default=lambda: once))
+    _, (_, dflow, _) = repeats.check_repeats(case, repeats=1)
+    with pytest.raises(Mismatch):
+        compare(device.download(dflow), case.results(case.inputs(generator_for(case)))[1])
 
 
 def test_a_tf32_product():

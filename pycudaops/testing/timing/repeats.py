@@ -1,6 +1,7 @@
 """Makes a large call from a small case by repeating its batch, so that NumPy can still check the results."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from pycudaops.extend import Case, Layer
 from pycudaops.extend.derivatives import derivatives_of
 from pycudaops.runtime.gpu import Gpu
 from pycudaops.testing.checks.compare import TOLERANCES, Mismatch, compare, generator_for, poison
+from pycudaops.testing.checks.terms import Terms
 
 _SUM_TOLERANCE = 1e-3  # Adding the same terms again and again makes rounding errors that do not cancel.
 
@@ -33,12 +35,12 @@ def _repeats_of(arrays: Sequence[Any], batch: int, unbatched: set[int], repeats:
     ]
 
 
-def _check_copies(case: Case, name: str, found: Array, result: Array, repeats: int) -> None:
+def _check_copies(case: Case, name: str, found: Array, result: Array, repeats: int, slack: Callable[[], Array]) -> None:
     periods = found.reshape(repeats, *result.shape)
-    compare(periods[0], result, case.exact, name=name, tolerance=case.tolerance)
+    compare(periods[0], result, case.exact, name=name, tolerance=case.tolerance, slack=slack)
     bits = periods.view(f"u{periods.itemsize}")
     if not case.repeatable:
-        compare(periods[-1], result, name=name, tolerance=case.tolerance)
+        compare(periods[-1], result, name=name, tolerance=case.tolerance, slack=slack)
     elif not (bits[1:] == bits[0]).all():
         raise Mismatch(f"equal inputs gave different values of {name}")
 
@@ -65,7 +67,12 @@ def check_repeats(case: Case, repeats: int) -> tuple[list[Any], list[Any]]:
     else:
         outs = [arrays[case.in_place]]
     case.bind(arrays, outs, without="input_shape")()
-    for name, out, result, count in zip(case.result_names(len(outs)), outs, expected, counts, strict=True):
-        if out is not None:
-            (_check_copies if count == repeats else _check_total)(case, name, gpu.download(out), result, repeats)
+    names, terms = case.result_names(len(outs)), Terms(case, inputs)
+    for number, (name, out, result, count) in enumerate(zip(names, outs, expected, counts, strict=True)):
+        if out is None:
+            continue
+        if count == repeats:  # A long sum is allowed the same rounding as in the self-test.
+            _check_copies(case, name, gpu.download(out), result, repeats, partial(terms.slack, number, result.dtype))
+        else:
+            _check_total(case, name, gpu.download(out), result, repeats)
     return arrays, outs
