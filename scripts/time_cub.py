@@ -19,7 +19,7 @@ from pycudaops.runtime.compile import toolkit
 from pycudaops.testing.declarations.argsort import BENCHMARKS
 
 METHODS = "block_radix_sort", "segmented_sort", "segmented_radix_sort", "radix_sort_of_each_row", "unsorted_top_k"
-ROWS = [*BENCHMARKS, (1, 2**26, None), (1, 2**26, 2**26 // 100)]
+ROWS = [*BENCHMARKS, (1, 2**26, None), (1, 2**26, 64), (1, 2**26, 2**26 // 100)]
 NOT_SUPPORTED = 801  # cudaErrorNotSupported
 
 

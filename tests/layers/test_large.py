@@ -113,7 +113,8 @@ def test_more_than_two_to_the_32_elements(gpu):
         ]
     for k, shape in [(None, (30001, 200)), (None, (2001, 3000)), (9, (201, 30000)), (None, (31, 200_000))]:
         cases += [sort_case(Argsort(k), shape, "float16", "random"), scatter_case(k, shape, "float16")]
-    for case in cases:
+    while cases:
+        case = cases.pop()  # A layer keeps the arrays of its `fprop`, so it must go with its case.
         inputs = case.inputs(generator_for(case))
         expected = case.results(inputs)
         repeats = 2**32 // max(array.size for array in (*inputs, *expected)) + 2
