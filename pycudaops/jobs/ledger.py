@@ -128,6 +128,7 @@ class Ledger:
                 if found is None or found.frames != wanted.frames or _difference(found, wanted):
                     audit.changed.append(path)
             left_over = record.others(known=stamps, matters=cache(partial(is_left_over, folder)))
-            audit.unnamed.extend(os.path.join(folder, name) for name in left_over)
+            # The record has them in the order in which threads happened to finish.
+            audit.unnamed.extend(os.path.join(folder, name) for name in sorted(left_over))
             record.compact()
         return audit

@@ -153,7 +153,7 @@ def test_a_deleted_frame(run, fresh):
     run(line)
     Path("clip/1.png").unlink()
     stamp, result = records.stamp_of("out/of_2.flo"), run(line)
-    assert result.stderr.startswith("Left from earlier runs, and not named by this one: out/of_1.flo, out/2.flo\n")
+    assert result.stderr.startswith("Left from earlier runs, and not named by this one: out/2.flo, out/of_1.flo\n")
     assert (fresh(line).items() < files().items(), records.stamp_of("out/of_2.flo")) == (True, stamp)
 
 
