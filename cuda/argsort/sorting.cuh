@@ -56,12 +56,6 @@ __device__ __forceinline__ unsigned sum_of_lower_lanes(unsigned value) {
     return sum - value;
 }
 
-__device__ __forceinline__ unsigned sum_of_all_lanes(unsigned value) {
-#pragma unroll
-    for (int flip = 16; flip; flip /= 2) value += __shfl_xor_sync(kWholeWarp, value, flip);
-    return value;
-}
-
 // One number for each digit, spread over a warp: a lane has eight adjacent digits.
 struct PerDigit {
     unsigned at[8];

@@ -97,7 +97,7 @@ __device__ __forceinline__ Point sampled_place(Size size, unsigned n) {
 template <int Threads, class Number>
 __device__ __forceinline__ Number sum_in_block(Number value) {
     __shared__ Number of_warp[Threads / 32];
-    for (int flip = 16; flip; flip /= 2) value += from_lane(value, flip);
+    value = sum_of_all_lanes(value);
     __syncthreads();  // The last sum may still be being read.
     if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
     __syncthreads();

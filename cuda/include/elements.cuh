@@ -39,6 +39,13 @@ __device__ __forceinline__ Value from_lane(Value value, int flip) {
     return reinterpret<Value>(words);
 }
 
+// Returns the sum of `value` over a warp, to every lane. It is added up in a fixed order, so it repeats to the bit.
+template <class Number>
+__device__ __forceinline__ Number sum_of_all_lanes(Number value) {
+    for (int flip = 16; flip; flip /= 2) value += from_lane(value, flip);
+    return value;
+}
+
 template <int N, class Element>
 __device__ __forceinline__ Bits<Element, N> load(const Element* from) {
     return *reinterpret_cast<const Bits<Element, N>*>(from);

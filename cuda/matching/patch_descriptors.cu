@@ -41,7 +41,7 @@ extern "C" __global__ void pack_descriptors(const ELEMENT* __restrict__ given, _
     };
     double squares = 0;
     for (int k = threadIdx.x % 32; k < given_depth; k += 32) squares += element(k) * element(k);
-    for (int flip = 16; flip; flip /= 2) squares += from_lane(squares, flip);
+    squares = sum_of_all_lanes(squares);
     const bool has_direction = squares > 0 && squares < INFINITY;
     const double scale = 1 / sqrt(squares);
     for (int k = threadIdx.x % 32; k < depth; k += 32)

@@ -60,6 +60,11 @@ class Windows(NamedTuple):
         return {name: divisor(size) for name, size in sizes.items()}
 
 
+def with_width(shape: Shape, axis: int, width: int) -> Shape:
+    """Return `shape` with `width` along `axis`, which may be negative."""
+    return *shape[:axis], width, *shape[axis:][1:]
+
+
 def require_routable(dy: ArraySpec, indices: ArraySpec, shape: Shape, dx: ArraySpec) -> None:
     """Check the inputs of a gradient, for which `dy` must have `shape`."""
     dy.require_float()
@@ -86,7 +91,7 @@ class CheckIndices(Op):
         if (axis := self.distinct_along) is not None and not is_bad.any():
             # Each index writes its position to where it points. Of two that are equal, one then finds the other's.
             positions = np.arange(indices.size).reshape(indices.shape)
-            owners = np.empty((*indices.shape[:axis], self.windows.channels, *indices.shape[axis:][1:]), np.int64)
+            owners = np.empty(with_width(indices.shape, axis, self.windows.channels), np.int64)
             np.put_along_axis(owners, indices, positions, axis)
             is_bad = np.take_along_axis(owners, indices, axis) != positions
         shape = self.infer(ArraySpec(indices.shape, indices.dtype)).shape

@@ -28,7 +28,13 @@ EMULATED_TENSORS = EmulatedTensors()
 
 
 @pytest.fixture
-def card(monkeypatch, gpu_name):
+def as_if_on_a_card(monkeypatch):
+    """`interpolate` would leave a CPU tensor to PyTorch."""
+    monkeypatch.setattr(stand_in, "is_on_a_card", lambda x: isinstance(x, torch.Tensor))
+
+
+@pytest.fixture
+def card(request, monkeypatch, gpu_name):
     """A `device` whose tensors take the routes of CUDA's: the GPU, or else the CPU under the emulator.
 
     `replayed` lists the shapes of the results that the warm path has allocated.
@@ -40,7 +46,7 @@ def card(monkeypatch, gpu_name):
         monkeypatch.setattr(replay, "_places", BoundedCache(limit=1000))
         monkeypatch.setattr(replay, "_current_device", lambda: -1, raising=False)
         monkeypatch.setattr(replay, "_stream_of", lambda device: 0, raising=False)
-        monkeypatch.setattr(stand_in, "is_on_a_card", lambda x: isinstance(x, torch.Tensor))
+        request.getfixturevalue("as_if_on_a_card")
 
     def empty(shape, strides, dtype):
         found.replayed.append(shape)

@@ -10,16 +10,10 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from pycudaops.interop import torch as ours
-from pycudaops.interop.torch import stand_in
 from tests.interop.test_torch import Calls
 
+pytestmark = pytest.mark.usefixtures("as_if_on_a_card")
 same = partial(assert_close, rtol=0, atol=0, equal_nan=True)
-
-
-@pytest.fixture(autouse=True)
-def as_if_on_a_card(monkeypatch):
-    """`interpolate` would leave a CPU tensor to PyTorch."""
-    monkeypatch.setattr(stand_in, "is_on_a_card", lambda x: isinstance(x, torch.Tensor))
 
 
 @cache

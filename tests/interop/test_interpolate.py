@@ -18,9 +18,8 @@ NEAREST_MODES = ["nearest", "nearest-exact"]
 
 
 @pytest.fixture
-def device(torch_device, monkeypatch):
+def device(torch_device, as_if_on_a_card):
     """Without a GPU, CPU tensors take the route of CUDA's, and end in the NumPy definition."""
-    monkeypatch.setattr(stand_in, "is_on_a_card", lambda x: isinstance(x, torch.Tensor))
     return torch_device
 
 

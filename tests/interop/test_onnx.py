@@ -5,7 +5,6 @@ import torch
 from torch.testing import assert_close
 
 from pycudaops.interop import torch as ours
-from pycudaops.interop.torch import stand_in
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 
@@ -48,8 +47,7 @@ class Everything(torch.nn.Module):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dynamo", [True, False])
-def test_export_with_a_free_batch_and_free_sides(dynamo, tmp_path, monkeypatch):
-    monkeypatch.setattr(stand_in, "is_on_a_card", lambda x: isinstance(x, torch.Tensor))
+def test_export_with_a_free_batch_and_free_sides(dynamo, tmp_path, as_if_on_a_card):
     model, path = Everything().eval(), tmp_path / "model.onnx"
     axes = {0: "batch", 2: "rows", 3: "columns"}
     free = {"dynamic_shapes": [axes]} if dynamo else {"dynamic_axes": {"x": axes}}

@@ -13,11 +13,6 @@ _TILE = 1 << _TILE_BITS
 _BANKS = 32
 
 
-def with_width(shape: Shape, axis: int, width: int) -> Shape:
-    """Return `shape` with `width` along `axis`, which may be negative."""
-    return *shape[:axis], width, *shape[axis:][1:]
-
-
 class Axis(NamedTuple):
     """The sizes before an axis and after it, each merged into one."""
 

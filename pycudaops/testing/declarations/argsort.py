@@ -10,7 +10,7 @@ import numpy as np
 from pycudaops.core.elements import Array, Shape
 from pycudaops.extend import BadCall, Benchmark, Case, Declaration, random_array
 from pycudaops.layers.argsort import Argsort, Gather
-from pycudaops.layers.argsort.axis import with_width
+from pycudaops.layers.selection import with_width
 from pycudaops.testing.cases.dice import Dice
 
 _SPECIALS = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0]
