@@ -10,7 +10,7 @@ struct Windows {
 
     // Whether a flat index into one array is in the window of `cell`, which may count on through the batch.
     __device__ __forceinline__ bool hold(long long index, Index cell) const {
-        if (index < 0 || Index(index) >= channels.value * plane()) return false;
+        if ((unsigned long long)index >= channels.value * plane()) return false;  // A negative one becomes huge.
         if (plane() == 1) return true;
         Index rest = index;
         const Index x = divmod_in_place(rest, columns), y = divmod_in_place(rest, rows);

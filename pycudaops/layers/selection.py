@@ -10,6 +10,7 @@ import numpy as np
 
 from pycudaops.core.elements import Array, Shape
 from pycudaops.core.errors import arguments_of
+from pycudaops.core.geometry import VECTOR_BYTES
 from pycudaops.extend import (
     ArraySpec,
     Buffer,
@@ -26,6 +27,10 @@ from pycudaops.extend import (
 from pycudaops.layers.counters import cleared
 
 _Selecting = TypeVar("_Selecting", bound=Op)
+
+_THREADS, _MOST_BLOCKS = 512, 1024
+# A block checks at most this much at a time, unless one slab has more.
+_RUN_INDICES, _RUN_PLACES = 4096, 2**18
 
 
 class Windows(NamedTuple):
@@ -83,8 +88,15 @@ class CheckIndices(Op):
     windows: Windows
     distinct_along: int | None = None
 
+    def _places(self, indices: ArraySpec) -> int:
+        """Return how many places all the lines can point to. The kernel has a bit for each."""
+        if self.distinct_along is None or not indices.size:
+            return 0
+        return prod(with_width(indices.shape, self.distinct_along, self.windows.channels))
+
     def infer(self, indices: ArraySpec) -> ArraySpec:
-        return ArraySpec((min(ceil_div(indices.size, 2048), 1024),), np.int64)
+        runs = max(ceil_div(indices.size, _RUN_INDICES), ceil_div(self._places(indices), _RUN_PLACES))
+        return ArraySpec((min(runs, _MOST_BLOCKS),), np.int64)
 
     def reference(self, indices: Array) -> Array:
         is_bad = ~self.windows.hold(indices)
@@ -98,20 +110,38 @@ class CheckIndices(Op):
         return np.full(shape, is_bad.argmax() if is_bad.any() else -1)
 
     def plan(self, p: Planner, indices: Buffer, bad: Buffer) -> None:
-        seen, picks, inner = None, 1, 1
+        seen, shared_vectors, run, picks, inner = None, 0, _RUN_INDICES, 1, 1
         if (axis := self.distinct_along) is not None:
+            # A slab is the lines that are interleaved in memory. On the last axis, it is one row.
             picks, inner = indices.shape[axis], prod(indices.shape[axis:][1:])
-            (seen,) = cleared(p, (ceil_div(indices.size // picks * self.windows.channels, 32),))
+            slab_indices, slab_places = picks * inner, self.windows.channels * inner
+            if slab_places <= 8 * p.limits.shared_bytes:
+                slabs = max(min(_RUN_INDICES // slab_indices, _RUN_PLACES // slab_places), 1)
+                run, shared_vectors = slabs * slab_indices, ceil_div(slabs * slab_places, 8 * VECTOR_BYTES)
+            else:
+                (seen,) = cleared(p, (ceil_div(self._places(indices), 32),))
+        in_windows = self.windows.channels * self.windows.rows * self.windows.columns
+        code = p.source(
+            "argsort/check_indices.cu",
+            GIVEN_INDEX=indices.dtype,
+            THREADS=_THREADS,
+            SEEN_IS_SHARED=shared_vectors > 0,
+            WIDE_INDEX=needs_wide_index(indices.size + bad.size * run, in_windows, self._places(indices)),
+        )
         p.launch(
-            p.source("argsort/check_indices.cu", GIVEN_INDEX=indices.dtype, WIDE_INDEX=True),
+            code,
             "check_indices",
             grid=bad.size,
-            block=256,
+            block=_THREADS,
+            shared_bytes=shared_vectors * VECTOR_BYTES,
             indices=indices,
             bad=bad,
+            seen=seen,
+            shared_vectors=shared_vectors,
             count=indices.size,
+            run=run,
             windows=self.windows.struct(),
-            lines={"seen": seen, "picks": divisor(picks), "inner": divisor(inner)},
+            lines={"picks": divisor(picks), "inner": divisor(inner)},
         )
 
 

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pycudaops import Argsort
+from pycudaops.layers import selection
 from pycudaops.testing.checks.attempts import run_case
 from pycudaops.testing.checks.kernels import check_case
 from pycudaops.testing.declarations.argsort import BENCHMARKS, DATA, scatter_case, sort_case
@@ -108,17 +109,39 @@ def test_stray_index_leaves_out_untouched_or_is_skipped(side):
     assert side.download(Argsort().bprop(dy, indices=indices, out=out, check=False)).tolist() == [[30, 0, 10]]
 
 
-@pytest.mark.parametrize("axis", [0, 1, -1])
-def test_an_index_that_repeats_along_the_axis_is_refused(side, axis):
+@pytest.mark.parametrize(
+    ("shape", "axis", "k"),
+    [
+        *(((5, 37, 70), axis, 4) for axis in (0, 1, -1)),
+        ((41, 300), -1, None),  # A block takes several rows at a time, and the last takes fewer.
+        ((3, 9000), -1, None),  # A row is several batches of loads.
+        ((7, 200_000), -1, 2),  # The places limit how many rows a block takes.
+        ((2, 1000, 1900), 1, 2),  # Their bits do not fit in shared memory.
+    ],
+    ids=str,
+)
+def test_an_index_that_repeats_along_the_axis_is_refused(side, shape, axis, k):
     """One of its two gradients would be lost. The same index in another row is no repeat."""
-    layer, x = Argsort(4, axis=axis), np.random.default_rng(0).random((5, 37, 70))
+    layer, x = Argsort(k, axis=axis), np.random.default_rng(0).random(shape, np.float32) + 1
     values, indices = layer.fprop(x)
     dx = side.download(layer.bprop(side.upload(values), indices=side.upload(indices)))
     assert np.count_nonzero(dx == x) == values.size
-    last_row = np.moveaxis(indices, axis, -1)[-1, -1]
-    last_row[0] = last_row[3]
-    with pytest.raises(ValueError, match=f"indices holds {last_row[3]}, .* differ from the rest of its row"):
+    last_row = np.moveaxis(indices, axis, -1)[(-1,) * (len(shape) - 1)]
+    last_row[0] = last_row[-1]
+    with pytest.raises(ValueError, match=f"indices holds {last_row[0]}, .* differ from the rest of its row"):
         layer.bprop(side.upload(values), indices=side.upload(indices))
+
+
+def test_a_block_that_checks_many_runs_forgets_each_and_misses_none(side, monkeypatch):
+    monkeypatch.setattr(selection, "_MOST_BLOCKS", 2)
+    indices = np.tile(np.arange(1001, dtype=np.int32), (30, 1))
+    dy = side.upload(np.ones(indices.shape, np.float32))
+    assert side.download(Argsort().bprop(dy, indices=side.upload(indices))).all()
+    for row in (0, 13, 29):
+        repeating = indices.copy()
+        repeating[row, 1000] = row
+        with pytest.raises(ValueError, match=f"indices holds {row},"):
+            Argsort().bprop(dy, indices=side.upload(repeating))
 
 
 @pytest.mark.parametrize("width", [100, 70_000])
