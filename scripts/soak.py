@@ -16,7 +16,19 @@ import click
 import numpy as np
 import psutil
 
-from pycudaops import Aggregate, Argsort, ChannelMaxPool, GaussianPool, KernelRegistry, NearestUpsample, Warp
+from pycudaops import (
+    Aggregate,
+    Argsort,
+    ChannelMaxPool,
+    Correlation,
+    CorrelationLookup,
+    GaussianPool,
+    KernelRegistry,
+    NearestUpsample,
+    Resize,
+    Splat,
+    Warp,
+)
 from pycudaops.core.bounded import BoundedCache
 from pycudaops.core.elements import Shape
 from pycudaops.flow import Flow
@@ -31,11 +43,20 @@ CACHE_LIMIT = 128
 MOST_GROWTH_MB = 8  # from the second round to the last
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
-# The second layer needs scratch space.
-LAYERS: list[Any] = [
-    *(GaussianPool(3, 2, 1), GaussianPool(17, 9, 8), NearestUpsample()),
-    *(Argsort(4), Aggregate(1), ChannelMaxPool(2), Warp()),
-]
+# Each layer, with the channels of any inputs after its first. None is as many as the first has.
+LAYERS: dict[Any, tuple[int | None, ...]] = {
+    GaussianPool(3, 2, 1): (),
+    GaussianPool(17, 9, 8): (),  # It needs scratch space.
+    NearestUpsample(): (),
+    Resize(scale=1.5): (),
+    Argsort(4): (),
+    Aggregate(1): (),
+    ChannelMaxPool(2): (),
+    Warp(): (2,),
+    Splat(): (2, 1),
+    Correlation(2): (None,),
+    CorrelationLookup(1, 2): (None, 2),
+}
 FLOW = Flow(quality="fast")
 FLOW_EVERY = 400  # calls
 DATA = np.random.default_rng(0).random(60 * 60 * 12 * 16, np.float32)
@@ -55,15 +76,15 @@ def work(seed: int, array_of: Callable[[Shape], Any], calls: int, largest: int, 
     """Return how many results were checked."""
     dice = Random(seed)
     for call in range(1, calls + 1):
-        layer, shape = dice.choice(LAYERS), (dice.randint(1, largest), dice.randint(1, largest), 12, 16)
-        shapes = [shape, (shape[0], 2, 12, 16)] if isinstance(layer, Warp) else [shape]
+        layer, count, channels = dice.choice(list(LAYERS)), dice.randint(1, largest), dice.randint(1, largest)
+        shapes = [(count, each or channels, 12, 16) for each in (channels, *LAYERS[layer])]
         results = layer.fprop(*map(array_of, shapes), inference=True)
         if check_every and call % check_every == 0:
             expected = layer.fprop(*map(on_host, shapes), inference=True)
             for result, wanted in zip(*(r if isinstance(r, tuple) else [r] for r in (results, expected)), strict=True):
                 compare(to_host(result), wanted)
         if call % FLOW_EVERY == 0:
-            frame = array_of((64 + shape[0], 64 + shape[1]))
+            frame = array_of((64 + count, 64 + channels))
             motion = FLOW.estimate(frame, frame)
             if check_every and np.abs(to_host(motion.forward)).max() > 0.1:
                 raise SystemExit("a frame moved against itself")
