@@ -83,10 +83,8 @@ gather_cells(const T* __restrict__ terms, const FlowElement* __restrict__ flow,
             for (int entry = owners(begin) + lane; entry < last; entry += 32)
                 add(helped, order[entry], to_y, to_x, of_part, over);
 #pragma unroll
-            for (int i = 0; i < kChannels; i++) {
-                for (int flip = 16; flip; flip /= 2) helped[i] += from_lane(helped[i], flip);
-                if (lane == owner) sums[i] += helped[i];
-            }
+            for (int i = 0; i < kChannels; i++)
+                if (const Accumulator sum = sum_of_all_lanes(helped[i]); lane == owner) sums[i] += sum;
         }
     }
     out += at.start(images) + pixel * images.pixel_stride();

@@ -87,7 +87,7 @@ class ImageOp(Op):
 
     def sizes(self, images: ArraySpec | Array) -> tuple[int, ...]:
         """Return N, C, H and W."""
-        return tuple(images.shape[self.layout.index(axis)] for axis in "NCHW")
+        return tuple(images.shape[axis] for axis in axes_from(self.layout))
 
     def with_channels(self, shape: Shape, channels: int) -> Shape:
         return tuple(channels if axis == "C" else size for axis, size in zip(self.layout, shape, strict=True))
