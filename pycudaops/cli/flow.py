@@ -56,10 +56,7 @@ def _flow_of_pair(job: "FlowJob", a: Path, b: Path, wanted: "Wanted", truth_path
     flow_outputs.make_room(paths)
 
     products = job.compute(pair, frames, also=["forward", "forward_valid"])()
-    outcome = job.write(pair, fetch=lambda: products)
-    for warning in outcome.warnings:
-        warn(warning)
-    if outcome.is_cut:
+    if job.write(pair, fetch=lambda: products).is_cut:
         warn("this is a cut: the images are unrelated, so the flow is unknown and nothing is valid. See --no-cuts")
     if truth is not None:
         say(

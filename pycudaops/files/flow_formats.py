@@ -4,7 +4,6 @@ import io
 import os
 import re
 import struct
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -18,8 +17,6 @@ from pycudaops.files import outputs
 from pycudaops.files.refusals import undecodable
 from pycudaops.images.flow_fields import UNKNOWN_ABOVE, checked_flow
 from pycudaops.images.pictures import MAX_PIXELS
-
-Warn = Callable[[str], None]
 
 _FLO_HEADER, _FLO_TAG, _FLO_UNKNOWN = struct.Struct("<4s2i"), b"PIEH", 1e10
 _PNG_HEADER, _PNG_START = struct.Struct(">16s2I2B"), b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
@@ -54,7 +51,7 @@ def _read_floats(file: BinaryIO, dtype: str, width: int, height: int, channels: 
     return values
 
 
-def _encode_flo(flow: Array, warn: Warn) -> outputs.Content:
+def _encode_flo(flow: Array) -> outputs.Content:
     header = _FLO_HEADER.pack(_FLO_TAG, flow.shape[1], flow.shape[0])
     return header, np.ascontiguousarray(_with_unknown(flow, _FLO_UNKNOWN), "<f4").data
 
@@ -66,14 +63,14 @@ def _decode_flo(file: BinaryIO) -> Array:
     return _read_floats(file, "<f4", width, height, channels=2)
 
 
-def _encode_kitti(flow: Array, warn: Warn) -> outputs.Content:
+def _encode_kitti(flow: Array) -> outputs.Content:
     import imagecodecs  # Pillow cannot write 16-bit colour.
 
     flow = _with_unknown(flow, np.nan)
     steps = np.rint(flow * _KITTI_STEPS) + _KITTI_ZERO
     fits = ((steps >= 0) & (steps <= np.iinfo(np.uint16).max)).all(axis=2, keepdims=True)
     if too_far := np.count_nonzero(~fits & ~np.isnan(flow[..., :1])):
-        warn(f"{too_far} pixels move past the 512 px that KITTI's format holds, and are written as unknown")
+        raise ValueError(f"{too_far} pixels move past the 512 px that KITTI's .png holds. Write .flo, .pfm or .npy")
     stored = np.concatenate([np.where(fits, steps, 0), fits], axis=2, dtype=np.uint16, casting="unsafe")
     return bytes(imagecodecs.png_encode(np.ascontiguousarray(stored), level=1))
 
@@ -90,7 +87,7 @@ def _decode_kitti(file: BinaryIO) -> Array:
     return np.where(stored[..., 2:3] > 0, (stored[..., :2].astype(np.float32) - _KITTI_ZERO) / _KITTI_STEPS, np.nan)
 
 
-def _encode_pfm(flow: Array, warn: Warn) -> outputs.Content:
+def _encode_pfm(flow: Array) -> outputs.Content:
     """It is a colour image of u, v and zero, with its bottom row first. A negative scale means little-endian."""
     height, width, _ = flow.shape
     stored = np.zeros((height, width, 3), "<f4")
@@ -107,7 +104,7 @@ def _decode_pfm(file: BinaryIO) -> Array:
     return np.array(_read_floats(file, dtype, width, height, channels=3)[::-1, :, :2], np.float32, order="C")
 
 
-def _encode_npy(flow: Array, warn: Warn) -> outputs.Content:
+def _encode_npy(flow: Array) -> outputs.Content:
     stored = np.ascontiguousarray(_with_unknown(flow, np.nan))
     np.lib.format.write_array_header_1_0(header := io.BytesIO(), np.lib.format.header_data_from_array_1_0(stored))
     return header.getvalue(), stored.data
@@ -121,7 +118,7 @@ def _decode_npy(file: BinaryIO) -> Array:
 
 
 class _Format(NamedTuple):
-    encode: Callable[[Array, Warn], outputs.Content]
+    encode: Callable[[Array], outputs.Content]
     decode: Callable[[BinaryIO], Array]
 
 
@@ -153,10 +150,11 @@ def read_flow(path: str | os.PathLike[str]) -> Array:
 
 
 def write_flow(path: str | os.PathLike[str], flow: ArrayLike) -> None:
-    """Write (H, W, 2) flow in the format of the suffix, whole or not at all. NaN is written as unknown."""
-    target, notes = Path(path), list[str]()
+    """Write (H, W, 2) flow in the format of the suffix, whole or not at all. NaN is written as unknown.
+
+    A motion that the format cannot hold raises `ValueError`.
+    """
+    target = Path(path)
     with arguments_of("write_flow"):
         outputs.check(target)
-        outputs.write({target: format_of(target).encode(checked_flow(flow), notes.append)})
-    for note in notes:
-        warnings.warn(f"{target}: {note}", stacklevel=2)
+        outputs.write({target: format_of(target).encode(checked_flow(flow))})

@@ -128,9 +128,9 @@ def _levels(frame: Array) -> Array:
     return frame if frame.dtype == np.uint8 else pictures.prepare("Flow", "b", frame[0]).levels[None]
 
 
-def _encode(product: str, array: Array, path: Path, warn: Callable[[str], None]) -> outputs.Content:
+def _encode(product: str, array: Array, path: Path) -> outputs.Content:
     if product in _FLOWS:
-        return flow_formats.format_of(path).encode(array, lambda text: warn(f"{path}: {text}"))
+        return flow_formats.format_of(path).encode(array)
     if array.dtype != np.uint8:
         array = array * np.uint8(255) if array.dtype == bool else array.round().clip(0, 255).astype(np.uint8)
     Image.fromarray(array).save(buffer := io.BytesIO(), Image.registered_extensions()[path.suffix.lower()], **_SAVING)
@@ -191,16 +191,16 @@ class FlowJob:
         return lambda: {product: fetch_later(queued.pop(product))[0] for product in list(queued)}
 
     def write(self, pair: FramePair, fetch: Callable[[], dict[str, Array]]) -> Outcome:
-        products, warnings = fetch(), list[str]()
+        products = fetch()
         if is_cut := self.flow.detect_cuts and bool(products["cut"]):
             # `Flow` gives zeros, which a file without its mask would pass off as known. The pictures become black.
             products = {name: np.full_like(array, np.nan if name in _FLOWS else 0) for name, array in products.items()}
         device, cuts = devices.resolved(self.flow.device), [0] if is_cut else []
         outputs.write(
-            {path: _encode(product, products[product], path, warnings.append) for product, path, _ in pair.outputs},
+            {path: _encode(product, products[product], path) for product, path, _ in pair.outputs},
             claims={path: claim.fulfilled(device, cuts) for _, path, claim in pair.outputs if claim},
         )
-        outcome = Outcome(pair.number, warnings=warnings, is_cut=is_cut)
+        outcome = Outcome(pair.number, is_cut=is_cut)
         if not self.is_filmed:
             return outcome
         from pycudaops.files import film

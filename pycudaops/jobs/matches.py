@@ -83,7 +83,7 @@ def _png(matched: Matched) -> bytes:
 _ENCODERS: dict[str, Callable[[Matched], outputs.Content]] = {
     ".txt": lambda matched: as_text(matched.matches).encode(),
     ".npz": _npz,
-    ".flo": lambda matched: flow_formats.FORMATS[".flo"].encode(matched.flow, matched.warnings.append),
+    ".flo": lambda matched: flow_formats.FORMATS[".flo"].encode(matched.flow),
     ".png": _png,
 }
 

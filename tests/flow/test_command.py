@@ -8,6 +8,7 @@ import pytest
 import skimage.data
 from PIL import Image
 
+from pycudaops.files import flow_formats
 from pycudaops.flow import Flow, colour_flow, read_flow, write_flow
 from tests.flow.clips import PAN, files, packet_places, pan, save_folder, save_video
 
@@ -87,6 +88,14 @@ def test_a_cut_between_two_images(run):
 
 
 @pytest.mark.slow
+def test_a_pair_whose_motion_its_format_cannot_hold_fails_and_writes_nothing(run, monkeypatch):
+    monkeypatch.setattr(flow_formats, "_KITTI_STEPS", 2**16)  # The format then ends at half a pixel.
+    for source in ("clip/1.png clip/2.png", "clip --frames :2"):
+        result = run(f"{source} -o out/{{a}}.flo -o out/{{a}}.png")
+        assert (result.exit_code, "Write .flo" in result.stderr) == (1, True), result.output
+        assert not files()
+
+
 def test_a_turn_is_searched_for_when_asked(run):
     Image.fromarray(image := skimage.data.astronaut()[30:190, 140:300]).save("a.png")
     Image.fromarray(np.rot90(image)).save("b.png")

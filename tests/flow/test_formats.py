@@ -51,12 +51,15 @@ def test_pfm_is_flying_things(tmp_path):
         np.testing.assert_array_equal(read_flow(path), FLOW, strict=True)
 
 
-def test_motion_past_kittis_range_is_unknown(tmp_path):
-    far = FLOW.copy()
-    far[1, 2, 1] = 512
-    with pytest.warns(UserWarning, match="past the 512 px"):
-        write_flow(tmp_path / "a.png", far)
-    np.testing.assert_array_equal(read_flow(tmp_path / "a.png"), HOLED)
+@pytest.mark.parametrize("motion", [512, -512.01, 1e9])
+def test_motion_past_kittis_range_is_refused_and_the_file_is_kept(tmp_path, motion):
+    path, far = tmp_path / "a.png", HOLED.copy()
+    far[0, 0] = 512 - 1 / 64, -512
+    write_flow(path, far)
+    kept, far[3, 4, 1] = far.copy(), motion
+    with pytest.raises(ValueError, match="1 pixels move past the 512 px"):
+        write_flow(path, far)
+    np.testing.assert_array_equal(read_flow(path), kept)
 
 
 def _png_claiming(content, side):
