@@ -28,9 +28,9 @@ from pycudaops.layers.counters import cleared
 
 _Selecting = TypeVar("_Selecting", bound=Op)
 
-_THREADS, _MOST_BLOCKS = 512, 1024
-# A block checks at most this much at a time, unless one slab has more.
-_RUN_INDICES, _RUN_PLACES = 4096, 2**18
+_THREADS, _MOST_BLOCKS = 1024, 1024
+_RUN_INDICES, _RUN_PLACES = 2**14, 2**18  # A block checks at most this much at a time, unless one slab has more.
+_FEW_SLABS = 20  # This many blocks are as fast in shared memory as the whole card is in global memory.
 
 
 class Windows(NamedTuple):
@@ -115,7 +115,8 @@ class CheckIndices(Op):
             # A slab is the lines that are interleaved in memory. On the last axis, it is one row.
             picks, inner = indices.shape[axis], prod(indices.shape[axis:][1:])
             slab_indices, slab_places = picks * inner, self.windows.channels * inner
-            if slab_places <= 8 * p.limits.shared_bytes:
+            is_shared_faster = slab_indices <= _RUN_INDICES or indices.size // slab_indices > _FEW_SLABS
+            if is_shared_faster and slab_places <= 8 * p.limits.shared_bytes:
                 slabs = max(min(_RUN_INDICES // slab_indices, _RUN_PLACES // slab_places), 1)
                 run, shared_vectors = slabs * slab_indices, ceil_div(slabs * slab_places, 8 * VECTOR_BYTES)
             else:

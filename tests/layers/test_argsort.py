@@ -113,10 +113,11 @@ def test_stray_index_leaves_out_untouched_or_is_skipped(side):
     ("shape", "axis", "k"),
     [
         *(((5, 37, 70), axis, 4) for axis in (0, 1, -1)),
-        ((41, 300), -1, None),  # A block takes several rows at a time, and the last takes fewer.
-        ((3, 9000), -1, None),  # A row is several batches of loads.
+        ((141, 300), -1, None),  # A block takes several rows at a time, and the last takes fewer.
+        ((21, 17_000), -1, None),  # A row is longer than a run.
+        ((2, 17_000), -1, None),  # So few such rows keep their bits in global memory.
         ((7, 200_000), -1, 2),  # The places limit how many rows a block takes.
-        ((2, 1000, 1900), 1, 2),  # Their bits do not fit in shared memory.
+        ((2, 1000, 1900), 1, 2),  # So do lines whose bits are too many for a block.
     ],
     ids=str,
 )
@@ -134,10 +135,10 @@ def test_an_index_that_repeats_along_the_axis_is_refused(side, shape, axis, k):
 
 def test_a_block_that_checks_many_runs_forgets_each_and_misses_none(side, monkeypatch):
     monkeypatch.setattr(selection, "_MOST_BLOCKS", 2)
-    indices = np.tile(np.arange(1001, dtype=np.int32), (30, 1))
+    indices = np.tile(np.arange(1001, dtype=np.int32), (70, 1))
     dy = side.upload(np.ones(indices.shape, np.float32))
     assert side.download(Argsort().bprop(dy, indices=side.upload(indices))).all()
-    for row in (0, 13, 29):
+    for row in (0, 35, 69):
         repeating = indices.copy()
         repeating[row, 1000] = row
         with pytest.raises(ValueError, match=f"indices holds {row},"):
