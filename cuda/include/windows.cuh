@@ -2,7 +2,7 @@
 #pragma once
 #include "index.cuh"
 
-// Made by pycudaops.layers.selection.Windows.struct.
+// Made by pycudaops.layers.index_check.Windows.struct.
 struct Windows {
     Divisor channels, rows, columns, size, stride, cell_rows, cell_columns;
 

@@ -1,9 +1,11 @@
-"""The arithmetic of grids, vector accesses, index widths and shared memory."""
+"""The arithmetic of shapes, grids, vector accesses, index widths and shared memory."""
 
 from math import gcd
 
 import numpy as np
 from numpy.typing import DTypeLike
+
+from pycudaops.core.elements import Shape
 
 VECTOR_BYTES = 16
 """The widest access that one thread can make."""
@@ -18,6 +20,11 @@ def ceil_div(n: int, d: int) -> int:
 
 def round_up(n: int, multiple: int) -> int:
     return ceil_div(n, multiple) * multiple
+
+
+def with_width(shape: Shape, axis: int, width: int) -> Shape:
+    """Return `shape` with `width` along `axis`, which may be negative."""
+    return *shape[:axis], width, *shape[axis:][1:]
 
 
 def vector_width(itemsize: int, alignment: int, *counts: int) -> int:

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pycudaops import Argsort
-from pycudaops.layers import selection
+from pycudaops.layers import index_check
 from pycudaops.testing.checks.attempts import run_case
 from pycudaops.testing.checks.kernels import check_case
 from pycudaops.testing.declarations.argsort import BENCHMARKS, DATA, scatter_case, sort_case
@@ -134,7 +134,7 @@ def test_an_index_that_repeats_along_the_axis_is_refused(side, shape, axis, k):
 
 
 def test_a_block_that_checks_many_runs_forgets_each_and_misses_none(side, monkeypatch):
-    monkeypatch.setattr(selection, "_MOST_BLOCKS", 2)
+    monkeypatch.setattr(index_check, "_MOST_BLOCKS", 2)
     indices = np.tile(np.arange(1001, dtype=np.int32), (70, 1))
     dy = side.upload(np.ones(indices.shape, np.float32))
     assert side.download(Argsort().bprop(dy, indices=side.upload(indices))).all()

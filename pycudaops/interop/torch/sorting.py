@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from pycudaops.core.elements import Shape
+from pycudaops.core.geometry import with_width
 from pycudaops.extend.caller import Owner
 from pycudaops.extend.derivatives import Unwanted
 from pycudaops.interop.torch.binding import Binding
 from pycudaops.interop.torch.settings import Request, Settings, SettingsFormat
 from pycudaops.interop.torch.stand_in import FLOAT_TYPES, also_named, as_int, is_ours, scripted_as
 from pycudaops.layers.argsort import WIDTH_LIMIT, Sort
-from pycudaops.layers.selection import with_width
 
 _KEY_TYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, *FLOAT_TYPES}
 

@@ -6,21 +6,15 @@ from typing import Any, Literal
 import numpy as np
 
 from pycudaops.core.elements import Array, Shape
+from pycudaops.core.geometry import with_width
 from pycudaops.extend import ArraySpec, Buffer, Checker, Op, Planner, is_float, surely
 from pycudaops.layers.argsort.axis import Axis
 from pycudaops.layers.argsort.plan_scatter import plan_scatter
 from pycudaops.layers.argsort.plan_sort import plan_sort, takes_one_launch
 from pycudaops.layers.argsort.problem import Rows, SortProblem
 from pycudaops.layers.argsort.reference import first_in_order
-from pycudaops.layers.selection import (
-    CheckIndices,
-    Selection,
-    Windows,
-    index_check,
-    plan_gather,
-    require_routable,
-    with_width,
-)
+from pycudaops.layers.index_check import CheckIndices, Windows, index_check
+from pycudaops.layers.selection import Selection, plan_gather, require_routable
 
 WIDTH_LIMIT = 2**31
 

@@ -9,7 +9,8 @@ from pycudaops.core.elements import Array, Shape
 from pycudaops.extend import ArraySpec, Buffer, Checker, Op, Planner, surely
 from pycudaops.layers.channel_max_pool import reference
 from pycudaops.layers.channel_max_pool.plan import plan_backward, plan_forward
-from pycudaops.layers.selection import CheckIndices, Selection, Windows, index_check, plan_gather, require_routable
+from pycudaops.layers.index_check import CheckIndices, Windows, index_check
+from pycudaops.layers.selection import Selection, plan_gather, require_routable
 
 
 @dataclass(frozen=True)

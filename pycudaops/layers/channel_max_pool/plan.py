@@ -16,7 +16,7 @@ from pycudaops.extend import (
     needs_wide_index,
     round_up,
 )
-from pycudaops.layers.selection import Windows
+from pycudaops.layers.index_check import Windows
 
 _CANDIDATE_BYTES = 16
 _SCRATCH_SHARE = 0.04  # of the input

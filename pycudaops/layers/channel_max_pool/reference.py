@@ -4,8 +4,8 @@ import numpy as np
 
 from pycudaops.core.elements import Array
 from pycudaops.extend import accumulator_type
+from pycudaops.layers.index_check import Windows
 from pycudaops.layers.pyramid.reference import slabs
-from pycudaops.layers.selection import Windows
 
 
 def pool(windows: Windows, x: Array) -> tuple[Array, Array]:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from pycudaops.core.elements import Array, Shape
+from pycudaops.core.geometry import with_width
 from pycudaops.extend import BadCall, Benchmark, Case, Declaration, random_array
 from pycudaops.layers.argsort import Argsort, Gather
-from pycudaops.layers.selection import with_width
 from pycudaops.testing.cases.dice import Dice
 
 _SPECIALS = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0]
