@@ -149,17 +149,24 @@ def publish(draft: BinaryIO, target: Path, claim: Claim) -> None:
 
 
 class Record:
-    """One folder's record, as it is now. A line is parsed only when it is asked for, since there may be millions."""
+    """One folder's record. A line is parsed only when it is asked for, since there may be millions."""
 
     def __init__(self, folder: str) -> None:
-        self._folder, self._lines = folder, dict[bytes, bytes]()
-        with suppress(FileNotFoundError, NotADirectoryError), open(os.path.join(folder, NAME), "rb") as file:
+        self._folder, self._path, self._lines = folder, os.path.join(folder, NAME), dict[bytes, bytes]()
+        self._stamp_when_read = stamp_of(self._path)
+        with suppress(FileNotFoundError, NotADirectoryError), open(self._path, "rb") as file:
             for line in file:
                 key, _, rest = line.rstrip(b"\n").partition(b"\t")
                 self._lines[key] = rest
 
     def entry(self, name: str, stamp: Stamp) -> Entry | None:
-        return _entry(self._lines.get(_key(name, stamp), b""))
+        """Return the entry of the output with this stamp, or of one that another run has since put in its place."""
+        found = _entry(self._lines.get(_key(name, stamp), b""))
+        if found is None and stamp_of(self._path) != self._stamp_when_read:
+            # Another run has added lines. While we hold the lock, it can neither replace the output nor drop its line.
+            with suppress(OSError), _locked(self._folder) as (record, _):
+                found = _latest(record, _key(name, stamp_of(os.path.join(self._folder, name)) or stamp))
+        return found
 
     def _is_on_disk(self, key: bytes) -> bool:
         return (file := _file_of(key)) is not None and stamp_of(os.path.join(self._folder, file[0])) == file[1]
@@ -171,7 +178,7 @@ class Record:
             file[0]
             for key, rest in self._lines.items()
             if key not in known_keys and (recipe := _recipe(rest.partition(b"\t")[0])) and matters(recipe)
-            if self._is_on_disk(key) and (file := _file_of(key))
+            if self._is_on_disk(key) and (file := _file_of(key)) and file[0] not in known
         ]
 
     def compact(self) -> None:

@@ -13,7 +13,7 @@ from PIL import Image
 import pycudaops
 from pycudaops.core import drafts
 from pycudaops.files import records
-from pycudaops.jobs import clip_run
+from pycudaops.jobs import clip_run, ledger
 from pycudaops.jobs.flow_job import FlowJob
 from tests.flow.clips import files, in_decoding_order, pan, played, remux, save_folder, save_video
 from tests.processes import started, wait_for
@@ -312,6 +312,22 @@ def test_a_second_run_finishes_the_rest(run, fresh, command, long_video):
         assert not Path("out/film.mp4").exists()
     assert "was made with --step 1, not --step 2" in run(line, "--step", "2").stderr
     assert (run(line).exit_code, files()) == (0, fresh(line))
+
+
+def test_outputs_that_the_same_job_writes_after_the_record_was_read_are_known(run, command, python, monkeypatch):
+    """The record is read twice: to choose the work, and to check it."""
+    read = ledger._read
+
+    def read_and_be_overtaken(folder):
+        record = read(folder)
+        assert python("-m", "pycudaops", *command, *LINE.split(), "--overwrite").returncode == 0
+        return record
+
+    run(LINE)
+    monkeypatch.setattr(ledger, "_read", read_and_be_overtaken)
+    result = run(LINE)
+    assert (result.exit_code, len(result.stderr.splitlines())) == (0, 1), result.stderr
+    assert counts(result) == (0, 0, 2)
 
 
 @pytest.mark.slow
