@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,8 +16,6 @@ from pycudaops.testing.checks.compare import Mismatch
 from pycudaops.testing.checks.samples import check_samples
 from pycudaops.testing.timing import everyday, first_calls, lookups
 from pycudaops.testing.timing.repeats import check_repeats
-
-_HOST_CALLS = 5000
 
 TABLES = {"Everyday": everyday.timings, "FirstCalls": first_calls.timings, "CorrBlock": lookups.timings}
 """Those that belong to no one layer."""
@@ -100,12 +97,8 @@ def time_row(row: Benchmark, stopwatch: Stopwatch, copy_rate: float, torch: Any 
 def _host_microseconds(case: Case, torch: Any = None) -> float:
     call, arrays, outs = _call_on_device(Benchmark("", case))
     if torch:
-        (call := case.bind(_tensors(torch, arrays), _tensors(torch, outs), without="input_shape"))()
-    start = time.perf_counter()
-    for _ in range(_HOST_CALLS):
-        call()
-    Gpu.default().wait(stream=0)
-    return (time.perf_counter() - start) / _HOST_CALLS * 1e6
+        call = case.bind(_tensors(torch, arrays), _tensors(torch, outs), without="input_shape")
+    return everyday.microseconds([call], wait=lambda: Gpu.default().wait(stream=0))[0]
 
 
 def _time_layer(report: Report, declaration: Declaration, track: Tracker, stopwatch: Stopwatch, torch: Any) -> None:
