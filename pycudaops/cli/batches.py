@@ -1,6 +1,8 @@
 """Follows a run over many pairs, in this process or on a cluster, with a progress bar and a summary."""
 
 import os
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -25,6 +27,24 @@ def interruptible() -> Iterator[None]:
         yield
     except KeyboardInterrupt:
         raise SystemExit(_INTERRUPTED) from None
+
+
+@contextmanager
+def _noting_lost_interrupts() -> Iterator[threading.Event]:
+    """Python ignores a Ctrl-C that lands in a destructor, and every array on the card has one. This sets an event."""
+    was_interrupted, usual_hook = threading.Event(), sys.unraisablehook
+
+    def hook(unraisable: "sys.UnraisableHookArgs") -> None:
+        if unraisable.exc_type is KeyboardInterrupt:
+            was_interrupted.set()
+        else:
+            usual_hook(unraisable)
+
+    sys.unraisablehook = hook
+    try:
+        yield was_interrupted
+    finally:
+        sys.unraisablehook = usual_hook
 
 
 def _some(paths: Sequence[str]) -> str:
@@ -63,7 +83,7 @@ class Tally:
             from pycudaops.jobs import cluster
 
             outcomes = cluster.run(job, pairs, run_length, scheduler, warn)
-        with closing(outcomes), progress_bar() as progress:
+        with closing(outcomes), progress_bar() as progress, _noting_lost_interrupts() as was_interrupted:
             for outcome in progress.track(outcomes, total=len(pairs), description=description):
                 self._finished.append(outcome._replace(picture=None))
                 if outcome.is_cut:
@@ -73,6 +93,8 @@ class Tally:
                     progress.console.out(f"Warning: {label}: {printable(warning)}", highlight=False)
                 if add_picture:
                     add_picture(outcome.picture)
+                if was_interrupted.is_set():
+                    raise KeyboardInterrupt
 
     @contextmanager
     def summarised(self, count: int, skipped: int) -> Iterator[None]:

@@ -314,6 +314,21 @@ def test_a_second_run_finishes_the_rest(run, fresh, command, long_video):
     assert (run(line).exit_code, files()) == (0, fresh(line))
 
 
+def test_ctrl_c_in_a_destructor_stops_the_run(run, monkeypatch):
+    class Interrupted:
+        def __del__(self):
+            raise KeyboardInterrupt
+
+    def compute_and_drop(*arguments):
+        Interrupted()
+        return compute(*arguments)
+
+    compute = FlowJob.compute
+    monkeypatch.setattr(FlowJob, "compute", compute_and_drop)
+    result = run(LINE)
+    assert (result.exit_code, result.stderr.count("\n"), "Run it again" in result.stderr) == (130, 1, True)
+
+
 def test_outputs_that_the_same_job_writes_after_the_record_was_read_are_known(run, command, python, monkeypatch):
     """The record is read twice: to choose the work, and to check it."""
     read = ledger._read
