@@ -12,7 +12,7 @@ import mmap
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -75,8 +75,13 @@ def stamp_of(path: str | Path) -> Stamp | None:
     return (status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else None
 
 
+def _key_start(name: str) -> bytes:
+    """Return the part of a key that comes before its stamp."""
+    return f"[{json.dumps(name)}".encode()
+
+
 def _key(name: str, stamp: Stamp) -> bytes:
-    return f"[{json.dumps(name)},{stamp[0]},{stamp[1]}]".encode()
+    return b"%s,%d,%d]" % (_key_start(name), *stamp)
 
 
 @lru_cache(maxsize=256)  # A clip's outputs share a few recipes.
@@ -171,14 +176,15 @@ class Record:
     def _is_on_disk(self, key: bytes) -> bool:
         return (file := _file_of(key)) is not None and stamp_of(os.path.join(self._folder, file[0])) == file[1]
 
-    def others(self, known: dict[str, Stamp], matters: Callable[[Recipe], bool]) -> list[str]:
+    def others(self, known: Iterable[str], matters: Callable[[Recipe], bool]) -> list[str]:
         """Return the names of the outputs on the disk that are not among the `known`, and whose recipe `matters`."""
-        known_keys = {_key(name, stamp) for name, stamp in known.items()}
+        known_starts = {_key_start(name) for name in known}
         return [
             file[0]
             for key, rest in self._lines.items()
-            if key not in known_keys and (recipe := _recipe(rest.partition(b"\t")[0])) and matters(recipe)
-            if self._is_on_disk(key) and (file := _file_of(key)) and file[0] not in known
+            if key.rsplit(b",", 2)[0] not in known_starts
+            if (recipe := _recipe(rest.partition(b"\t")[0])) and matters(recipe)
+            if self._is_on_disk(key) and (file := _file_of(key))
         ]
 
     def compact(self) -> None:

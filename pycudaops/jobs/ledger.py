@@ -120,14 +120,13 @@ class Ledger:
             named = self._named.get(folder, {})
             # This lists the folder, which also makes an NFS client see what a cluster's workers have written there.
             remove_abandoned(folder, names=[*named, records.NAME])
-            record, stamps = _read(folder), dict[str, Stamp]()
+            record = _read(folder)
             for name, wanted in named.items():
-                found = None
-                if stamp := stamp_of(path := os.path.join(folder, name)):
-                    found, stamps[name] = record.entry(name, stamp), stamp
+                stamp = stamp_of(path := os.path.join(folder, name))
+                found = record.entry(name, stamp) if stamp else None
                 if found is None or found.frames != wanted.frames or _difference(found, wanted):
                     audit.changed.append(path)
-            left_over = record.others(known=stamps, matters=cache(partial(is_left_over, folder)))
+            left_over = record.others(known=named, matters=cache(partial(is_left_over, folder)))
             # The record has them in the order in which threads happened to finish.
             audit.unnamed.extend(os.path.join(folder, name) for name in sorted(left_over))
             record.compact()
