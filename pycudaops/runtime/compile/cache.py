@@ -31,8 +31,8 @@ class Binary(NamedTuple):
     """The size and time of each file that went into it from CUDA or the system. If they are not known, it is stale."""
 
     def is_current(self) -> bool:
-        headers = self.headers  # Every hit asks this of hundreds of files, so they stay plain strings.
-        return headers is not None and all(list(stamp(path)[:2]) == then for path, then in headers.items())
+        # Every hit asks this of hundreds of files, so they stay plain strings.
+        return self.headers is not None and self.headers == stamps_of(self.headers)
 
 
 def _digest(data: bytes) -> str:
@@ -53,7 +53,7 @@ def entries() -> list[tuple[int, int, Path]]:
     return sorted(((found[1], found[0], path) for found, path in stamped if found), reverse=True)
 
 
-def stamps_of(paths: Iterable[Path]) -> dict[str, list[int]]:
+def stamps_of(paths: Iterable[str | Path]) -> dict[str, list[int]]:
     """Return the `headers` of a `Binary`."""
     return {str(path): list(stamp(path)[:2]) for path in sorted(paths)}
 
