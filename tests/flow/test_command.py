@@ -87,7 +87,6 @@ def test_a_cut_between_two_images(run):
     assert np.abs(read_flow("a.flo")).mean() > 0
 
 
-@pytest.mark.slow
 def test_a_pair_whose_motion_its_format_cannot_hold_fails_and_writes_nothing(run, monkeypatch):
     monkeypatch.setattr(flow_formats, "_KITTI_STEPS", 2**16)  # The format then ends at half a pixel.
     for source in ("clip/1.png clip/2.png", "clip --frames :2"):
@@ -96,6 +95,7 @@ def test_a_pair_whose_motion_its_format_cannot_hold_fails_and_writes_nothing(run
         assert not files()
 
 
+@pytest.mark.slow
 def test_a_turn_is_searched_for_when_asked(run):
     Image.fromarray(image := skimage.data.astronaut()[30:190, 140:300]).save("a.png")
     Image.fromarray(np.rot90(image)).save("b.png")

@@ -115,8 +115,8 @@ def test_stray_index_leaves_out_untouched_or_is_skipped(side):
         *(((5, 37, 70), axis, 4) for axis in (0, 1, -1)),
         ((141, 300), -1, None),  # A block takes several rows at a time, and the last takes fewer.
         ((21, 17_000), -1, None),  # A row is longer than a run.
-        ((2, 17_000), -1, None),  # So few such rows keep their bits in global memory.
         ((7, 200_000), -1, 2),  # The places limit how many rows a block takes.
+        ((2, 17_000), -1, None),  # So few such rows keep their bits in global memory.
         ((2, 1000, 1900), 1, 2),  # So do lines whose bits are too many for a block.
     ],
     ids=str,
